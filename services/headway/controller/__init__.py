@@ -1,0 +1,1 @@
+"""The controller: who generates what, and what is trained when."""

@@ -1,0 +1,1 @@
+"""What passes between the services: a group of episodes, and how stale it is."""

@@ -1,0 +1,1 @@
+"""The model as the engine and the trainer run it."""

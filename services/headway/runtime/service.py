@@ -1,0 +1,69 @@
+"""What a service is given, and the process that hosts it."""
+
+import asyncio
+import importlib
+import logging
+import signal
+import traceback
+from collections.abc import Coroutine
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from headway.errors import RunError
+from headway.runtime.health import health_server
+from headway.spec.models import Spec
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Service:
+    role: str
+    spec: Spec
+    run_id: str
+    output: Path
+    redis_url: str
+    controller_address: str
+    trainer_address: str
+    model_folder: Path | None = None
+    cores_folder: Path | None = None
+    ready: bool = False
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def until_stopped(self, *loops: Coroutine[Any, Any, Any]) -> None:
+        """Run the loops until the service is told to stop or one of them raises."""
+        tasks = [asyncio.create_task(loop) for loop in (*loops, self.stopping.wait())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        for task in done:
+            error = task.exception()
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            if error:
+                raise error
+
+
+async def host(service: Service, http_address: str, termination_log: Path | None) -> int:
+    """Run the role's `serve` beside its HTTP endpoints. Return an exit status, and write the cause of a failure."""
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, service.stopping.set)
+    try:
+        async with health_server(http_address, lambda: service.ready):
+            # Importing torch takes seconds, during which /healthz must answer.
+            role = await asyncio.to_thread(importlib.import_module, f"headway.{service.role}.service")
+            await role.serve(service)
+    except RunError as error:
+        cause, status = str(error), error.exit_status
+    except Exception:  # The last handler of the process: whoever started it restarts it.
+        cause, status = traceback.format_exc(), 1
+    else:
+        return 0
+    log.error("%s", cause)
+    if termination_log:
+        termination_log.write_text(cause, encoding="utf-8", errors="replace")
+    return status

@@ -1,0 +1,137 @@
+"""Run storage, the only durable truth about a run.
+
+Claims and commits are create-if-absent records in one numbered sequence, so two trainers cannot both extend it.
+A checkpoint or a log segment counts only once a commit names it.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from obstore.exceptions import AlreadyExistsError
+from obstore.store import LocalStore
+
+from headway.errors import BadInputError, RunFailedError
+
+FORMAT_VERSION = 1
+LOGS = ("metrics.jsonl", "groups.jsonl")
+_CHECKPOINT = re.compile(r"checkpoints/step-\d+-owner-(\d+)")
+
+
+class SupersededError(RunFailedError):
+    def __init__(self) -> None:
+        super().__init__("another trainer has taken over this run's storage, so this one has stopped")
+
+
+@dataclass(frozen=True)
+class Record:
+    """The run after a claim or a commit. `checkpoints` are those kept, oldest first; a claim names no `segment`."""
+
+    owner: int = 0
+    step: int = 0
+    checkpoints: list[str] = field(default_factory=list)
+    segment: str | None = None
+
+
+def check_format(document: Mapping[str, Any], name: str) -> None:
+    if document["format"] > FORMAT_VERSION:
+        raise BadInputError(f"{name} has format {document['format']}, which needs a newer Headway than this one")
+
+
+class RunStorage:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._store = LocalStore(folder, automatic_cleanup=True, mkdir=True)
+        self._records: list[Record] = []
+        while record := self.read_json(self._next_record):
+            check_format(record, str(folder / self._next_record))
+            self._records.append(Record(record["owner"], record["step"], record["checkpoints"], record["segment"]))
+
+    @property
+    def head(self) -> Record:
+        return self._records[-1] if self._records else Record()
+
+    @property
+    def _next_record(self) -> str:
+        return f"history/records/{len(self._records) + 1:08}.json"
+
+    def claim(self) -> None:
+        """Become the owner. An earlier owner finds its next number taken."""
+        self._append(Record(self.head.owner + 1, self.head.step, self.head.checkpoints))
+
+    def check_owner(self) -> None:
+        if self.read_json(self._next_record):
+            raise SupersededError
+
+    def commit(self, step: int, staged: Path, log_lines: Mapping[str, str], keep: int) -> None:
+        """Make the staged checkpoint, and the log lines since the last commit, part of the run's history."""
+        owner = self.head.owner
+        name = f"step-{step:06}-owner-{owner}"
+        checkpoint, segment = f"checkpoints/{name}", f"history/logs/{name}"
+        for file in staged.rglob("*"):
+            if file.is_file():
+                self._store.put(f"{checkpoint}/{file.relative_to(staged).as_posix()}", file)
+        for log in LOGS:
+            self._store.put(f"{segment}/{log}", log_lines[log].encode())
+        self._append(Record(owner, step, [*self.head.checkpoints, checkpoint][-keep:], segment))
+        # What an earlier owner left uncommitted can never be committed now. A later owner's is not ours to touch.
+        for folder in self._store.list_with_delimiter("checkpoints")["common_prefixes"]:
+            ours = _CHECKPOINT.fullmatch(folder)
+            if ours and int(ours[1]) <= owner and folder not in self.head.checkpoints:
+                self._delete_under(folder)
+
+    def rebuild_logs(self) -> None:
+        """Rewrite both logs from the committed segments, which drops the steps that a crash lost."""
+        for log in LOGS:
+            parts = [self._read(f"{record.segment}/{log}") for record in self._records if record.segment]
+            self._store.put(log, b"".join(parts))
+
+    def publish_model(self) -> None:
+        """Make the newest checkpoint's model the run's `model/`."""
+        source = f"{self.head.checkpoints[-1]}/model"
+        self._delete_under("model")
+        for path in self._paths_under(source):
+            self._store.copy(path, "model" + path.removeprefix(source))
+
+    def read_json(self, path: str) -> Any:
+        try:
+            return json.loads(self._read(path))
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise BadInputError(f"{self.folder / path} is damaged: {error}") from None
+
+    def write_json(self, path: str, document: Mapping[str, Any]) -> None:
+        self._store.put(path, _encode(document))
+
+    def write_result(self, outcome: str, cause: str | None = None) -> None:
+        self.write_json("result.json", {"outcome": outcome, "step": self.head.step, "cause": cause})
+
+    def clear_result(self) -> None:
+        with suppress(FileNotFoundError):
+            self._store.delete("result.json")
+
+    def _append(self, record: Record) -> None:
+        try:
+            self._store.put(self._next_record, _encode(asdict(record)), mode="create")
+        except AlreadyExistsError:
+            raise SupersededError from None
+        self._records.append(record)
+
+    def _read(self, path: str) -> bytes:
+        return bytes(self._store.get(path).bytes())
+
+    def _paths_under(self, prefix: str) -> Iterator[str]:
+        return (found["path"] for found in self._store.list(prefix).collect())
+
+    def _delete_under(self, prefix: str) -> None:
+        for path in self._paths_under(prefix):
+            self._store.delete(path)
+
+
+def _encode(document: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT_VERSION, **document}, indent=2).encode() + b"\n"

@@ -1,0 +1,48 @@
+"""Where a group's payload lies while its ref travels."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Protocol
+
+from redis.asyncio import Redis
+
+from headway.episodes.group import Group
+from headway.wire.episodes_pb2 import Ref
+
+
+class PayloadLostError(Exception):
+    """A payload is missing, short or not the one that its ref describes."""
+
+
+class TrajectoryStore(Protocol):
+    async def put(self, ref: Ref, group: Group) -> None:
+        """Store the group, and write into `ref` what is needed to read it back."""
+
+    async def get(self, ref: Ref) -> Group: ...
+
+    async def release(self, refs: Sequence[Ref]) -> None: ...
+
+
+class RedisStore:
+    def __init__(self, redis: Redis, prefix: str, lifetime_seconds: int) -> None:
+        self._redis = redis
+        self._prefix = prefix
+        self._lifetime = lifetime_seconds
+
+    def _key(self, ref: Ref) -> str:
+        return f"{self._prefix}:{ref.incarnation.owner}.{ref.incarnation.join}:{ref.attempt.draw}.{ref.attempt.number}"
+
+    async def put(self, ref: Ref, group: Group) -> None:
+        payload = group.to_bytes()
+        ref.size, ref.checksum = len(payload), zlib.crc32(payload)
+        await self._redis.set(self._key(ref), payload, ex=self._lifetime)
+
+    async def get(self, ref: Ref) -> Group:
+        payload = await self._redis.get(self._key(ref))
+        if not isinstance(payload, bytes) or (len(payload), zlib.crc32(payload)) != (ref.size, ref.checksum):
+            raise PayloadLostError(f"the payload of draw {ref.attempt.draw} is missing or damaged")
+        return Group.from_bytes(payload)
+
+    async def release(self, refs: Sequence[Ref]) -> None:
+        if refs:
+            await self._redis.unlink(*map(self._key, refs))

@@ -1,0 +1,91 @@
+"""Calls into user code, in a child process that can be killed. Both ends are here; they exchange lines of JSON."""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from headway.errors import BadInputError
+from headway.runtime.processes import ProcessGroup
+
+_REPLY_LIMIT_BYTES = 64 << 20
+_LOAD_SECONDS = 600
+
+
+class UserCodeError(Exception):
+    """The child died or ran out of time. The next call starts a new one."""
+
+
+class UserCode:
+    """One child, which runs `python -m MODULE`, is set up with `settings`, and takes one call at a time.
+
+    The code runs on the child's main thread, so libraries that time themselves with SIGALRM work.
+    """
+
+    def __init__(self, module: str, settings: Any, output: int | None = None) -> None:
+        self._module = module
+        self._settings = settings
+        self._output = output
+        self._group: ProcessGroup | None = None
+
+    async def start(self) -> None:
+        if self._group:
+            return
+        self._group = ProcessGroup()
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = self._group.start(
+                [sys.executable, "-P", "-u", "-m", self._module, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env={name: value for name, value in os.environ.items() if not name.startswith("HEADWAY_")},
+                stdout=self._output,
+                stderr=self._output,
+            )
+        self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=_REPLY_LIMIT_BYTES)
+        if refusal := await self._exchange(self._settings, _LOAD_SECONDS):
+            self.close()
+            raise BadInputError(refusal)
+
+    async def call(self, request: Any, timeout: float) -> Any:
+        await self.start()
+        return await self._exchange(request, timeout)
+
+    def close(self) -> None:
+        if self._group:
+            self._group.close()
+            self._group = None
+            self._writer.close()
+
+    async def _exchange(self, request: Any, timeout: float) -> Any:
+        try:
+            async with asyncio.timeout(timeout):
+                self._writer.write(json.dumps(request).encode() + b"\n")
+                return json.loads(await self._reader.readuntil())
+        except TimeoutError:
+            self.close()
+            raise UserCodeError(f"gave no answer within {timeout:g} s, and its process was killed") from None
+        except (asyncio.IncompleteReadError, ConnectionError):
+            self.close()
+            raise UserCodeError("ended its own process, or crashed it") from None
+
+
+def answer_calls(set_up: Callable[[Any], Callable[[Any], Any]]) -> None:
+    """The child's main loop. `set_up` turns the settings into the function that answers each call."""
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.set_inheritable(False)
+    requests = map(json.loads, connection.makefile("rb"))
+
+    def reply(value: Any) -> None:
+        connection.sendall(json.dumps(value).encode() + b"\n")
+
+    try:
+        answer = set_up(next(requests))
+    except BadInputError as error:
+        reply(str(error))
+        return
+    reply(None)
+    for request in requests:
+        reply(answer(request))

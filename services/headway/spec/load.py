@@ -1,0 +1,111 @@
+"""From a YAML file and `--set` options to a checked `TrainingRun` whose paths are absolute."""
+
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from headway.errors import BadInputError
+from headway.registry import suggest
+from headway.spec.models import Section, TrainingRun
+from headway.spec.schema import keys_of, section_in
+
+
+def load_run(path: Path, overrides: Sequence[str] = ()) -> TrainingRun:
+    document = _read(path)
+    for override in overrides:
+        _override(document, override)
+    try:
+        document = TrainingRun.model_validate(document).model_dump()
+    except ValidationError as error:
+        problems = error.errors()
+        # A misspelt key also shows up as a missing one; the misspelling is the cause.
+        unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+        raise BadInputError(f"{path}: " + "; ".join(map(_explain, unknown or problems))) from None
+    _resolve_paths(document["spec"], path.absolute().parent)
+    return TrainingRun.model_validate(document)
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, which would silently drop a whole block of settings."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        # A key with nothing after it, as when a block's lines are commented out, means the default.
+        return {key: value for key, value in super().construct_mapping(node, deep).items() if value is not None}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        documents = [found for found in yaml.load_all(path.read_bytes(), _Loader) if found is not None]
+    except OSError as error:
+        raise BadInputError(f"cannot read the run file {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadInputError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise BadInputError(f"{path} is not readable YAML: {str(error).splitlines()[0]}") from None
+    if len(documents) != 1 or not isinstance(documents[0], dict):
+        raise BadInputError(f"{path} must hold one TrainingRun, with apiVersion, kind, metadata and spec")
+    return documents[0]
+
+
+def _override(document: dict[str, Any], override: str) -> None:
+    path, equals, text = override.partition("=")
+    if not equals:
+        raise BadInputError(f"--set {override}: expected PATH=VALUE, such as algorithm.groupSize=4")
+    try:
+        value = yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError):
+        raise BadInputError(f"--set {path}: the value is not valid YAML; put it in quotes") from None
+    *parents, last = ["spec", *path.replace("[", ".").replace("]", "").split(".")]
+    node: Any = document
+    try:
+        for key in parents:
+            node = node[int(key)] if isinstance(node, list) else node.setdefault(key, {})
+        node[int(last) if isinstance(node, list) else last] = value
+    except (AttributeError, IndexError, TypeError, ValueError):
+        raise BadInputError(f"--set {path}: the run file has no such place") from None
+
+
+def _explain(problem: ErrorDetails) -> str:
+    location = problem["loc"]
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    match problem["type"]:
+        case "extra_forbidden":
+            return f"unknown key {path}; {suggest(str(location[-1]), keys_of(_section_at(location[:-1])))}"
+        case "missing":
+            return f"{path} is required"
+        case "model_type":
+            return f"{path} must be a block with keys from: {', '.join(keys_of(_section_at(location)))}"
+        case _:
+            return f"{path}: {problem['msg'].removeprefix('Value error, ')}"
+
+
+def _section_at(location: Sequence[int | str]) -> type[Section]:
+    section: type[Section] = TrainingRun
+    for key in location:
+        if isinstance(key, str):
+            section = section_in(keys_of(section)[key]) or section
+    return section
+
+
+def _resolve_paths(spec: dict[str, Any], base: Path) -> None:
+    def beside(name: str) -> Path:
+        return base / (Path.home() / name[2:] if name.startswith("~/") else name)
+
+    if "://" not in spec["data"]["train"]:
+        spec["data"]["train"] = str(beside(spec["data"]["train"]))
+    model = spec["model"]["name"]
+    if model.startswith((".", "/", "~")) or beside(model).is_dir():
+        spec["model"]["name"] = str(beside(model))
+    for function in spec["reward"]["functions"]:
+        if function["python"]:
+            function["python"] = str(beside(function["python"]))

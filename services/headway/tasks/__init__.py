@@ -1,0 +1,1 @@
+"""Data sets, model files and chat rendering."""

@@ -1,0 +1,1 @@
+"""The trainer: batches in, weights and checkpoints out."""
