@@ -31,7 +31,9 @@ class Chat:
         if (folder / "generation_config.json").exists():
             sources.append(GenerationConfig.from_pretrained(folder))
         ends = [getattr(source, "eos_token_id", None) for source in sources]
-        self.end_tokens = frozenset(t for end in ends if end is not None for t in (end if isinstance(end, list) else [end]))
+        self.end_tokens = frozenset(
+            t for end in ends if end is not None for t in (end if isinstance(end, list) else [end])
+        )
 
         if self._tokenizer.chat_template:
             self._learn_the_template()
@@ -92,5 +94,7 @@ class Chat:
         self._openers = tuple(head[0] for head in heads if head)
 
     def _is_rendered(self, text: str) -> bool:
-        opens = text.removeprefix(self._bos).lstrip().startswith(self._openers) if self._openers else bool(self._handover)
+        opens = (
+            text.removeprefix(self._bos).lstrip().startswith(self._openers) if self._openers else bool(self._handover)
+        )
         return opens and self._handover in text

@@ -80,7 +80,9 @@ def _asking_the_hub(model: Model) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:
-        raise BadInputError(f"the model '{model.name}' is gated: accept its terms on the hub, and set HF_TOKEN") from None
+        raise BadInputError(
+            f"the model '{model.name}' is gated: accept its terms on the hub, and set HF_TOKEN"
+        ) from None
     except errors.RevisionNotFoundError:
         raise BadInputError(f"the model '{model.name}' has no revision '{model.revision}'") from None
     except errors.LocalEntryNotFoundError:

@@ -1,0 +1,33 @@
+"""The checks that come before any weights are downloaded or loaded, cheapest first."""
+
+import asyncio
+import subprocess
+import sys
+
+from headway.reward.scorer import Scorer
+from headway.rollout.engines import ENGINES
+from headway.spec.models import Spec
+from headway.tasks.data import Dataset
+from headway.tasks.model_files import check_model
+from headway.trainer.algorithms import build_algorithm
+
+
+def check_run(spec: Spec) -> Dataset:
+    build_algorithm(spec.algorithm)
+    ENGINES[spec.rollout.engine]
+    data = Dataset(spec.data.train)
+    asyncio.run(_load_rewards(spec, data))
+    check_model(spec.model)
+    if spec.algorithm.group_size == 1:
+        print(
+            "warning: with algorithm.groupSize 1, no answer has another to beat, so nothing is learned", file=sys.stderr
+        )
+    return data
+
+
+async def _load_rewards(spec: Spec, data: Dataset) -> None:
+    scorer = Scorer(spec.reward, [column for column in data.columns if column != "prompt"], subprocess.DEVNULL)
+    try:
+        await scorer.start()
+    finally:
+        scorer.close()

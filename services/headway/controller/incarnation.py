@@ -1,0 +1,174 @@
+"""Everything that the controller knows between one join and the next. Plain code: no I/O, and an injected clock."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+
+from headway.controller.admission import free_places
+from headway.controller.composition import compose
+from headway.controller.diagnosis import Diagnosis
+from headway.controller.ledger import Draw, Ledger, Stage
+from headway.controller.ratio import Pid
+from headway.episodes.outcome import Outcome
+from headway.spec.models import Spec
+from headway.tasks.data import locate_draw
+from headway.wire.control_pb2 import Batch, Settled
+from headway.wire.episodes_pb2 import Attempt, Ref
+
+
+@dataclass
+class _Replica:
+    version: int
+    suspect: bool = False
+    """It let a lease lapse and has shown no progress since, so other replicas go first."""
+
+
+class Incarnation:
+    def __init__(self, spec: Spec, rows: int, version: int, cursor_json: str, clock: Callable[[], float]) -> None:
+        cursor = json.loads(cursor_json) if cursor_json else {"next_draw": 0, "unsettled": [], "pid": {}}
+        self.version = version
+        """The number of finished steps."""
+        self.ledger = Ledger(cursor["next_draw"], cursor["unsettled"])
+        self.diagnosis = Diagnosis(rows, spec.stall_seconds, clock())
+        self._spec = spec
+        self._rows = rows
+        self._clock = clock
+        self._pid = Pid(**cursor["pid"])
+        self._replicas: dict[int, _Replica] = {}
+        self._settled: list[Settled] = []
+        self._in_training: Batch | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self._pid.ratio(self._spec.adaptive_async)
+
+    @property
+    def untrained(self) -> int:
+        return len(self.ledger) + (len(self._in_training.refs) if self._in_training else 0)
+
+    def locate(self, draw: Draw) -> tuple[int, int]:
+        return locate_draw(draw.number, self._rows, self._spec.seed)
+
+    # The rollout side.
+
+    def replica_holds(self, replica: int, version: int) -> None:
+        self._replicas.setdefault(replica, _Replica(version)).version = version
+
+    def replica_left(self, replica: int) -> None:
+        self._replicas.pop(replica, None)
+        for draw in self.ledger.at(Stage.LEASED):
+            if draw.replica == replica:
+                draw.stage = Stage.LAPSED
+
+    def grant_leases(self) -> list[Draw]:
+        """Lease what may be leased now, each draw to the least busy replica that may take it."""
+        now = self._clock()
+        load = Counter(draw.replica for draw in self.ledger.at(Stage.LEASED))
+
+        def choose(able: Iterable[int]) -> int | None:
+            replica = min(able, key=lambda each: (self._replicas[each].suspect, load[each]), default=None)
+            if replica is not None:
+                load[replica] += 1
+            return replica
+
+        granted = []
+        for draw in self.ledger.at(Stage.LAPSED):
+            # Older weights would make tokens that are too old by the time the draw is due.
+            replica = choose(each for each in self._replicas if self._version_of(each) >= draw.version)
+            if replica is not None:
+                self.ledger.lease_again(draw, replica, now)
+                granted.append(draw)
+        while (replica := choose(filter(self._admits, self._replicas))) is not None:
+            version = self._version_of(replica)
+            due = version + self._spec.adaptive_async.max_version_gap
+            granted.append(self.ledger.lease_next(replica, version, due, now))
+        return granted
+
+    def renew(self, attempt: Attempt) -> Draw | None:
+        draw = self.ledger.current(attempt)
+        if not draw or draw.stage is not Stage.LEASED:
+            return None
+        draw.renewed_at = self._clock()
+        self._replicas[draw.replica].suspect = False
+        self.diagnosis.progressed(draw.renewed_at)
+        return draw
+
+    def generated(self, attempt: Attempt) -> None:
+        if draw := self.renew(attempt):
+            draw.stage = Stage.GENERATED
+
+    # The reward side.
+
+    def awaits(self, attempt: Attempt) -> bool:
+        draw = self.ledger.current(attempt)
+        return draw is not None and draw.stage is not Stage.SCORED
+
+    def scored(self, ref: Ref) -> bool:
+        """Take a ref from the `scored` stream, perhaps not for the first time. Return whether its payload is needed."""
+        draw = self.ledger.current(ref.attempt)
+        if draw is None:
+            return any(ref.attempt == held.attempt for held in (self._in_training.refs if self._in_training else ()))
+        if draw.stage is Stage.SCORED:
+            return True
+        self.diagnosis.progressed(self._clock())
+        if ref.HasField("failure"):
+            outcome = Outcome(ref.failure.outcome)
+            self._settle(draw, outcome, ref)
+            self.diagnosis.failed(self.locate(draw)[1], outcome, ref.failure.detail)
+            return False
+        draw.stage, draw.ref = Stage.SCORED, ref
+        self.diagnosis.scored()
+        return True
+
+    # The trainer's side.
+
+    def next_batch(self) -> Batch | None:
+        """The batch for the step that starts from `version`. It stays the same until that step is finished."""
+        size = self._spec.algorithm.prompts_per_step
+        if not self._in_training and (draws := compose(self.ledger, size, self.version)):
+            refs = [draw.ref for draw in draws if draw.ref]
+            for draw, ref in zip(draws, refs, strict=True):
+                self._settle(draw, Outcome.TRAINED, ref)
+            cursor = {
+                "next_draw": self.ledger.next_draw,
+                "unsettled": self.ledger.unsettled(),
+                "pid": asdict(self._pid),
+            }
+            self._in_training = Batch(
+                refs=refs, settled=self._settled, cursor_json=json.dumps(cursor), async_ratio=self.ratio
+            )
+            self._settled = []
+        return self._in_training
+
+    def finish_step(self, version: int, staleness: float | None) -> list[Ref]:
+        """The trainer now holds `version`. Return the refs whose payloads can be freed."""
+        if not self._in_training or version != self.version + 1:
+            return []
+        batch, self._in_training, self.version = self._in_training, None, version
+        self.diagnosis.progressed(self._clock())
+        if staleness is not None:
+            self._pid = self._pid.after(staleness, self._spec.adaptive_async)
+        return list(batch.refs)
+
+    def tick(self) -> None:
+        """Let time pass: idle leases lapse, and a stall is noticed."""
+        now = self._clock()
+        for draw in self.ledger.at(Stage.LEASED):
+            if now - draw.renewed_at > self._spec.stall_seconds / 3:
+                draw.stage = Stage.LAPSED
+                self._replicas[draw.replica].suspect = True
+        if not self._in_training and self.version < self._spec.steps:
+            self.diagnosis.check_for_stall(self.ledger, len(self._replicas), now)
+
+    def _version_of(self, replica: int) -> int:
+        # A replica can fetch a step's weights before that step's report gets here.
+        return min(self._replicas[replica].version, self.version)
+
+    def _admits(self, replica: int) -> bool:
+        return free_places(self._spec, self.ratio, self.untrained, self.version, self._version_of(replica)) > 0
+
+    def _settle(self, draw: Draw, outcome: Outcome, ref: Ref) -> None:
+        self.ledger.settle(draw)
+        epoch, row = self.locate(draw)
+        self._settled.append(Settled(draw=draw.number, epoch=epoch, row=row, outcome=outcome, rewards=ref.rewards))

@@ -1,0 +1,11 @@
+"""The controller's Prometheus metrics."""
+
+from prometheus_client import Counter, Gauge
+
+STEP = Gauge("headway_step", "Finished steps")
+ASYNC_RATIO = Gauge("headway_async_ratio", "The share of the version gap that generation may use")
+STALENESS = Gauge("headway_staleness", "The last measured staleness")
+OPEN_DRAWS = Gauge("headway_open_draws", "Draws that are not yet in a batch", ["stage"])
+STREAM_ENTRIES = Gauge("headway_stream_entries", "Refs waiting on a stream", ["stream"])
+LEASES = Counter("headway_leases", "Leases granted, repeated ones included")
+JOINS = Counter("headway_joins", "Joins by a trainer")

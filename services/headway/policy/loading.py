@@ -1,0 +1,93 @@
+"""Loading a policy, choosing its path, and saving it."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from headway.episodes.group import Segment
+from headway.errors import BadInputError
+from headway.policy.attention import IMPLEMENTATION
+from headway.policy.hardware import Hardware
+from headway.policy.module import Policy
+from headway.policy.pack import Pack, Track
+from headway.tasks.model_files import COMPANION_FILES
+
+log = logging.getLogger(__name__)
+
+# In these, tokens meet only in the attention interface, which is told of any window, and the logits are the head's
+# product and nothing more. In other models one of those may fail silently, so each entry has a parity test.
+FAST_MODELS = frozenset({"gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3"})
+_PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
+
+
+def load_policy(folder: Path, hardware: Hardware, weights_dtype: torch.dtype) -> Policy:
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=weights_dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, SafetensorError, ValueError) as error:
+        raise BadInputError(f"cannot load the model in {folder}: {str(error).splitlines()[0]}") from None
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise BadInputError(f"the model in {folder} lacks {len(missing)} of its weights, such as {missing[0]}")
+    # Evaluation mode turns dropout off, which would make the trainer disagree with the sampler.
+    policy = Policy(model.to(hardware.device), hardware).eval()
+    if _is_allowed_fast(model.config):
+        _go_fast_if_right(policy)
+    log.info(
+        "loaded %s on %s, on the %s path", model.config.model_type, hardware, "fast" if policy.is_fast else "plain"
+    )
+    return policy
+
+
+def save_policy(policy: Policy, source: Path, folder: Path) -> None:
+    """Write a folder that plain transformers loads, with the tokenizer and generation settings of `source`."""
+    # transformers loads generation settings that it refuses to save, so the original file is copied instead.
+    policy.model.generation_config = GenerationConfig.from_model_config(policy.model.config)
+    policy.model.save_pretrained(folder)
+    for path in (path for pattern in COMPANION_FILES for path in source.glob(pattern)):
+        target = folder / path.relative_to(source)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target)
+
+
+def _is_allowed_fast(config: Any) -> bool:
+    unusual = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
+    # These two rotary embeddings depend on the longest sequence in the call, and so on its neighbours in a pack.
+    rope = str(getattr(config, "rope_parameters", ""))
+    return (
+        config.model_type in FAST_MODELS
+        and not any(getattr(config, setting, None) for setting in unusual)
+        and not any(kind in rope for kind in ("dynamic", "longrope"))
+    )
+
+
+@torch.no_grad()
+def _go_fast_if_right(policy: Policy) -> None:
+    """Score a small group both ways, in case this release of transformers has changed the model."""
+    ids = np.random.default_rng(0).integers(policy.head.out_features, size=(3, 4))
+    prompt = Segment.given(ids[0])
+    answers = [Segment.sampled(0, answer, np.zeros(4), np.zeros(4)) for answer in ids[1:]]
+    pack = Pack.of([Track([prompt, answer], [answer]) for answer in answers], policy.hardware.device)
+
+    # Probed at the weights' own precision, so that float32 weights get the strict check.
+    dtype = policy.head.weight.dtype
+    probe = Policy(policy.model, Hardware(policy.hardware.device, dtype))
+    plain = probe(pack, 1.0).logprobs_K
+    original = policy.model.config._attn_implementation
+    policy.model.set_attn_implementation(IMPLEMENTATION)
+    probe.is_fast = True
+    try:
+        gap = (probe(pack, 1.0).logprobs_K - plain).abs().mean().item()
+    except TypeError:  # The model no longer hands our keywords down to its attention.
+        gap = float("inf")
+    policy.is_fast = gap < _PROBE_TOLERANCE[dtype]
+    if not policy.is_fast:
+        log.warning("the fast path is off by %.3g for this model, so it takes the plain one", gap)
+        policy.model.set_attn_implementation(original)

@@ -1,0 +1,129 @@
+"""One attachment of a rollout replica to the controller: follow its directives, and tell it how the work is going."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+import grpc
+from prometheus_client import Counter, Gauge
+
+from headway.episodes.outcome import DrawFailedError
+from headway.policy.transfer import fetch_weights
+from headway.rollout.engines.interface import Engine
+from headway.rollout.single_turn import play
+from headway.runtime import rpc
+from headway.runtime.exchange import Exchange
+from headway.tasks.chat import Chat
+from headway.wire.control_pb2 import Directive, Lease, ReplicaStatus
+from headway.wire.control_pb2_grpc import ControllerStub
+from headway.wire.episodes_pb2 import Attempt, Failure, Ref
+from headway.wire.weights_pb2 import WeightVersion
+
+log = logging.getLogger(__name__)
+
+TOKENS = Counter("headway_rollout_tokens", "Sampled tokens in finished groups")
+LEASES_HELD = Gauge("headway_rollout_leases", "Leases in hand")
+VERSION = Gauge("headway_rollout_version", "The version of the engine's weights")
+ASYNC_RATIO = Gauge("headway_rollout_async_ratio", "The async ratio that the controller last pushed")
+
+_STATUS_SECONDS = 0.5
+
+
+class Replica:
+    def __init__(self, engine: Engine, chat: Chat, exchange: Exchange) -> None:
+        self._engine = engine
+        self._chat = chat
+        self._exchange = exchange
+        self._directive = Directive()
+        self._held = WeightVersion()
+        self._working: dict[int, tuple[Attempt, asyncio.Task[None]]] = {}
+        self._generated: list[Attempt] = []
+        self._directed, self._has_news = asyncio.Event(), asyncio.Event()
+
+    async def attach(self, channel: grpc.aio.Channel) -> None:
+        """Returns when the connection is lost. The controller then leases again all that was in hand."""
+        call = ControllerStub(channel).Attach(self._statuses(), wait_for_ready=True)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._keep_weights_fresh())
+                async for directive in call:
+                    self._follow(directive, tasks)
+                raise ConnectionResetError
+        except* (grpc.aio.AioRpcError, ConnectionResetError):
+            log.warning("lost the controller; attaching again")
+        finally:
+            call.cancel()
+
+    def _follow(self, directive: Directive, tasks: asyncio.TaskGroup) -> None:
+        if directive.weights.incarnation != self._directive.weights.incarnation:
+            for draw in list(self._working):
+                self._drop(draw)
+            self._generated.clear()
+        self._directive = directive
+        self._directed.set()
+        ASYNC_RATIO.set(directive.async_ratio)
+        for lease in directive.leases:
+            self._drop(lease.attempt.draw)
+            ref = Ref(run=directive.weights.run, incarnation=directive.weights.incarnation, attempt=lease.attempt)
+            self._working[lease.attempt.draw] = lease.attempt, tasks.create_task(self._fulfil(lease, ref))
+
+    def _drop(self, draw: int) -> None:
+        if work := self._working.pop(draw, None):
+            work[1].cancel()
+
+    async def _fulfil(self, lease: Lease, ref: Ref) -> None:
+        try:
+            group = await play(lease, self._chat, self._engine)
+        except DrawFailedError as error:
+            ref.failure.CopyFrom(Failure(outcome=error.outcome, detail=str(error)))
+            await self._exchange.scored.add(ref)
+        else:
+            versions = group.sampled_versions()
+            ref.answer_tokens, ref.oldest_version = len(versions), int(versions.min())
+            await self._exchange.store.put(ref, group)
+            await self._exchange.generated.add(ref)
+            TOKENS.inc(len(versions))
+        del self._working[lease.attempt.draw]
+        self._generated.append(lease.attempt)
+        self._has_news.set()
+
+    async def _keep_weights_fresh(self) -> None:
+        while True:
+            await self._directed.wait()
+            wanted = self._directive.weights
+            if self._held.incarnation == wanted.incarnation and self._held.version >= wanted.version:
+                self._directed.clear()
+                continue
+            try:
+                fetched = await self._fetch()
+            except grpc.aio.AioRpcError as error:
+                if not rpc.is_outage(error):
+                    raise
+                fetched = False
+            if not fetched:  # The trainer is restarting, or about to join: a new directive will follow.
+                await asyncio.sleep(_STATUS_SECONDS)
+
+    async def _fetch(self) -> bool:
+        snapshot = await fetch_weights(self._directive.weights_address)
+        wanted = self._directive.weights
+        if (snapshot.weights.run, snapshot.weights.incarnation) != (wanted.run, wanted.incarnation):
+            return False
+        await self._engine.update_weights(snapshot.tensors, snapshot.weights.version)
+        self._held = snapshot.weights
+        VERSION.set(self._held.version)
+        self._has_news.set()
+        return True
+
+    async def _statuses(self) -> AsyncIterator[ReplicaStatus]:
+        progress = self._engine.progress
+        while True:
+            self._has_news.clear()
+            # A lease that waits its turn in a working engine is progressing too.
+            moved, progress = self._engine.progress != progress, self._engine.progress
+            progressing = [attempt for attempt, _ in self._working.values()] if moved else []
+            generated, self._generated = self._generated, []
+            LEASES_HELD.set(len(self._working))
+            yield ReplicaStatus(weights=self._held, progressing=progressing, generated=generated)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_news.wait(), _STATUS_SECONDS)

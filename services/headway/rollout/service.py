@@ -1,0 +1,28 @@
+"""The rollout process: start an engine, and stay attached to the controller."""
+
+import asyncio
+
+from headway.rollout.engines import ENGINES
+from headway.rollout.replica import Replica
+from headway.runtime import rpc
+from headway.runtime.exchange import Exchange
+from headway.runtime.service import Service
+from headway.tasks.chat import Chat
+from headway.tasks.model_files import fetch_model
+
+
+async def serve(service: Service) -> None:
+    spec = service.spec
+    folder = service.model_folder or await asyncio.to_thread(fetch_model, spec.model)
+    chat = await asyncio.to_thread(Chat, folder)
+    engine = await asyncio.to_thread(ENGINES[spec.rollout.engine], spec, folder, service.cores_folder)
+    exchange = Exchange(service.redis_url, service.run_id)
+
+    async def stay_attached() -> None:
+        async with rpc.channel(service.controller_address) as channel:
+            while True:
+                await Replica(engine, chat, exchange).attach(channel)
+                await asyncio.sleep(0.1)
+
+    service.ready = True
+    await service.until_stopped(engine.run(), stay_attached())

@@ -1,0 +1,133 @@
+"""One training step: advantages, packs, a gradient, an update."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headway.errors import RunFailedError
+from headway.policy.module import Policy
+from headway.policy.pack import Pack
+from headway.spec.models import Spec
+from headway.trainer.algorithms import build_algorithm
+from headway.trainer.algorithms.parts import Tokens
+from headway.trainer.measures import Metrics, Observed, measure
+from headway.trainer.packing import PackSize, split_into_packs
+from headway.trainer.samples import Sample, ScoredGroup, samples_of
+from headway.wire.control_pb2 import Drift
+
+_MOST_BAD_GRADIENTS_IN_A_ROW = 3
+# The mean logprob gap that rounding can explain, with room to spare.
+_AGREEMENT = {torch.float32: 0.05, torch.bfloat16: 0.25}
+
+
+@dataclass(frozen=True)
+class StepResult:
+    metrics: Metrics
+    drift: Drift | None
+
+
+class Learner:
+    def __init__(self, policy: Policy, spec: Spec, pack_size: PackSize | None = None) -> None:
+        self.policy = policy
+        self._spec = spec
+        self._algorithm = build_algorithm(spec.algorithm)
+        self._pack_size = pack_size or PackSize.derive(policy)
+        self.optimizer = torch.optim.AdamW(
+            policy.parameters(), spec.algorithm.learning_rate, weight_decay=spec.algorithm.weight_decay, fused=True
+        )
+        self._bad_gradients = 0
+
+    def step(self, batch: Sequence[ScoredGroup], version: int, pace: Callable[[], None] = lambda: None) -> StepResult:
+        """Train on the batch, from weights of `version`.
+
+        `pace` is called many times in each forward and backward pass. If it raises, no weight has changed.
+        """
+        try:
+            loss, observed = self.accumulate_gradient(batch, version, pace)
+            if observed:
+                self._check_agreement(observed)
+            norm = self.update() if observed else 0.0
+        finally:
+            self.optimizer.zero_grad()
+        metrics, drift = measure(batch, version, observed)
+        metrics |= {
+            "loss": loss,
+            "grad_norm": norm,
+            "update_skipped": not math.isfinite(norm),
+            "learning_rate": self._spec.algorithm.learning_rate,
+        }
+        return StepResult(metrics, drift)
+
+    def accumulate_gradient(
+        self, batch: Sequence[ScoredGroup], version: int, pace: Callable[[], None] = lambda: None
+    ) -> tuple[float, Observed | None]:
+        groups = samples_of(batch, self._algorithm.estimator)
+        batch_tokens = sum(sample.track.scored_tokens for group in groups for sample in group)
+        batch_episodes = sum(map(len, groups))
+        if self._algorithm.loss.needs_advantage:
+            groups = [[sample for sample in group if sample.advantage] for group in groups]
+
+        def paced(saved: Tensor) -> Tensor:
+            pace()
+            return saved.detach()
+
+        # Every layer saves tensors and takes them back, so these hooks reach into both passes of any model.
+        with torch.autograd.graph.saved_tensors_hooks(paced, paced):
+            results = [
+                self._backward(samples, version, batch_tokens, batch_episodes)
+                for samples in split_into_packs(groups, self._pack_size)
+            ]
+        if not results:
+            return 0.0, None
+        return sum(loss for loss, _ in results), Observed.joined([observed for _, observed in results])
+
+    def update(self) -> float:
+        """Apply the gradient, unless it is not finite. Return its norm before clipping."""
+        norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._spec.algorithm.max_grad_norm).item()
+        self._bad_gradients = 0 if math.isfinite(norm) else self._bad_gradients + 1
+        if self._bad_gradients == _MOST_BAD_GRADIENTS_IN_A_ROW:
+            raise RunFailedError(f"the gradient was NaN or infinite in {self._bad_gradients} steps in a row")
+        if math.isfinite(norm):
+            self.optimizer.step()
+        return norm
+
+    def _backward(
+        self, samples: Sequence[Sample], version: int, batch_tokens: int, batch_episodes: int
+    ) -> tuple[float, Observed]:
+        device, tracks = self.policy.hardware.device, [sample.track for sample in samples]
+        lengths = [track.scored_tokens for track in tracks]
+        logprobs_K, entropy_K = self.policy(Pack.of(tracks, device), self._spec.sampling.temperature)
+        sampled_K = torch.from_numpy(np.concatenate([track.sampled_logprobs for track in tracks])).to(device)
+        advantages_K = torch.from_numpy(np.repeat([sample.advantage for sample in samples], lengths)).to(sampled_K)
+        log_ratio_K = (logprobs_K.detach() - sampled_K).clamp(-20, 20)
+        weights_K = self._algorithm.correction(log_ratio_K.exp(), self._spec.algorithm.correction)
+        loss = self._algorithm.loss.compute(
+            Tokens(
+                logprobs_K=logprobs_K,
+                entropy_K=entropy_K,
+                sampled_logprobs_K=sampled_K,
+                advantages_K=advantages_K,
+                weights_K=weights_K,
+                episode_lengths=lengths,
+                step=version + 1,
+                batch_tokens=batch_tokens,
+                batch_episodes=batch_episodes,
+            )
+        )
+        loss.backward()
+        fresh_K = torch.from_numpy(np.repeat([(track.versions == version).all() for track in tracks], lengths))
+        return loss.item(), Observed(log_ratio_K, entropy_K.detach(), weights_K == 0, fresh_K)
+
+    def _check_agreement(self, observed: Observed) -> None:
+        if not observed.fresh_K.any():
+            return
+        gap = observed.log_ratio_K[observed.fresh_K].abs().mean().item()
+        if gap > _AGREEMENT[self.policy.hardware.dtype]:
+            raise RunFailedError(
+                f"the engine and the trainer disagree: with the same weights, their logprobs differ by {gap:.3g} on "
+                "average, so the gradient would be wrong. If this is rounding, set model.precision to float32"
+            )

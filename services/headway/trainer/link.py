@@ -1,0 +1,53 @@
+"""The trainer's calls to the controller."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import TypeVar
+
+import grpc
+
+from headway.runtime import rpc
+from headway.runtime.storage import SupersededError
+from headway.wire import control_pb2 as wire
+from headway.wire.control_pb2_grpc import ControllerStub
+from headway.wire.weights_pb2 import WeightVersion
+
+Reply = TypeVar("Reply")
+_DEADLINE_SECONDS = 120
+
+
+class ControllerAwayError(Exception):
+    """The call may or may not have arrived."""
+
+
+class MustJoinError(Exception):
+    """The controller does not know this incarnation, or no longer."""
+
+
+class Link:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self._stub = ControllerStub(channel)
+
+    async def join(self, request: wire.JoinRequest) -> None:
+        await _answer(self._stub.Join(request, timeout=_DEADLINE_SECONDS))
+
+    async def next_batch(self, weights: WeightVersion) -> wire.Batch | None:
+        reply = await _answer(self._stub.NextBatch(wire.BatchRequest(weights=weights), timeout=_DEADLINE_SECONDS))
+        return reply.batch if reply.HasField("batch") else None
+
+    async def report(self, report: wire.StepReport) -> None:
+        await _answer(self._stub.ReportStep(report, timeout=_DEADLINE_SECONDS))
+
+
+async def _answer(call: Awaitable[Reply]) -> Reply:
+    try:
+        return await call
+    except grpc.aio.AioRpcError as error:
+        if error.code() is grpc.StatusCode.FAILED_PRECONDITION:
+            raise MustJoinError(error.details()) from None
+        if error.code() is grpc.StatusCode.ABORTED:
+            raise SupersededError from None
+        if not rpc.is_outage(error):
+            raise
+    await asyncio.sleep(0.1)
+    raise ControllerAwayError

@@ -1,0 +1,148 @@
+"""The training loop: join, take a batch, step, publish, report, save."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+from prometheus_client import Counter, Gauge
+
+from headway.episodes.outcome import Outcome
+from headway.errors import RunFailedError
+from headway.policy.cores import CoreShare
+from headway.policy.transfer import Snapshot, WeightServer, copy_to_host
+from headway.runtime.exchange import Exchange
+from headway.runtime.service import Service
+from headway.runtime.trajectories import PayloadLostError
+from headway.trainer.checkpoints import Position
+from headway.trainer.learner import StepResult
+from headway.trainer.link import ControllerAwayError, Link, MustJoinError
+from headway.trainer.samples import ScoredGroup
+from headway.trainer.state import TrainerState
+from headway.wire.control_pb2 import Batch, JoinRequest, StepReport
+from headway.wire.episodes_pb2 import Incarnation
+from headway.wire.weights_pb2 import WeightVersion
+
+log = logging.getLogger(__name__)
+
+LAST_STEP = Gauge("headway_trainer_last_step", "The last step's line of metrics.jsonl", ["name"])
+TOKENS = Counter("headway_trainer_answer_tokens", "Sampled tokens that reached a training step")
+
+Result = TypeVar("Result")
+_MOST_JOINS_WITHOUT_A_STEP = 5
+
+
+class _StoppedError(Exception):
+    """The service was told to stop in the middle of a step, which is discarded."""
+
+
+class TrainingLoop:
+    def __init__(self, service: Service, state: TrainerState, link: Link, weights: WeightServer) -> None:
+        self._service = service
+        self._state = state
+        self._link = link
+        self._weights = weights
+        self._store = Exchange(service.redis_url, service.run_id).store
+        self._cores = CoreShare(service.cores_folder if state.learner.policy.hardware.is_cpu else None)
+        # Always the same thread, because each thread that computes gets its own pool of OpenMP workers.
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._joins = 0
+        self._joins_without_a_step = 0
+        self._joined = False
+        self._unreported: StepReport | None = None
+        self._first_lease_at: float | None = None
+
+    async def run(self) -> None:
+        """Until the last step, or until the service is told to stop."""
+        while self._state.position.step < self._service.spec.steps and not self._service.stopping.is_set():
+            try:
+                await self._advance()
+            except ControllerAwayError:
+                continue  # Every call can be made again.
+            except (MustJoinError, PayloadLostError) as error:
+                log.warning("joining again: %s", error)
+                self._joined = False
+            except _StoppedError:
+                return
+
+    async def _advance(self) -> None:
+        if not self._joined:
+            await self._join()
+        if self._unreported:
+            await self._link.report(self._unreported)
+            self._unreported = None
+        if self._state.position.step % self._service.spec.checkpoint.every_steps == 0:
+            await self._compute(self._state.save)
+        if batch := await self._link.next_batch(self._version()):
+            await self._train_on(batch)
+
+    async def _join(self) -> None:
+        if self._joins_without_a_step == _MOST_JOINS_WITHOUT_A_STEP:
+            raise RunFailedError(
+                f"the trainer joined {self._joins_without_a_step} times without finishing a step: "
+                "the controller keeps restarting, or Redis keeps losing data"
+            )
+        self._state.storage.check_owner()
+        # A try whose answer was lost may have started an incarnation, so each try takes a new number.
+        self._joins += 1
+        self._unreported = None
+        await self._publish()
+        await self._link.join(
+            JoinRequest(
+                weights=self._version(),
+                cursor_json=self._state.position.cursor_json,
+                weights_address=self._service.trainer_address,
+            )
+        )
+        self._joined = self._service.ready = True
+        self._joins_without_a_step += 1
+
+    async def _train_on(self, batch: Batch) -> None:
+        if self._first_lease_at is None:
+            self._first_lease_at = time.monotonic() - batch.seconds_since_first_lease
+        groups = [ScoredGroup(await self._store.get(ref), np.array(ref.rewards)) for ref in batch.refs]
+        result = await self._compute(lambda: self._step(groups))
+
+        step = self._state.position.step + 1
+        self._state.position, self._joins_without_a_step = Position(step, batch.cursor_json), 0
+        metrics = {
+            "step": step,
+            "seconds": time.monotonic() - self._first_lease_at,
+            **result.metrics,
+            "async_ratio": batch.async_ratio,
+            "skipped_groups": sum(each.outcome != Outcome.TRAINED for each in batch.settled),
+        }
+        self._state.journal.record(metrics, batch.settled)
+        TOKENS.inc(metrics["answer_tokens"] or 0)
+        for name, value in metrics.items():
+            LAST_STEP.labels(name).set(np.nan if value is None else value)
+
+        await self._publish()
+        self._unreported = StepReport(weights=self._version(), drift=result.drift)
+
+    def _step(self, groups: Sequence[ScoredGroup]) -> StepResult:
+        def pace() -> None:
+            if self._service.stopping.is_set():
+                raise _StoppedError
+            self._cores.adjust()
+
+        with self._cores.busy():
+            return self._state.learner.step(groups, self._state.position.step, pace)
+
+    async def _publish(self) -> None:
+        policy, newest, version = self._state.learner.policy, self._weights.newest, self._version()
+        if newest and newest.weights.version == version.version:
+            tensors = newest.tensors
+        else:
+            tensors = await self._compute(lambda: copy_to_host(policy.named_weights(), policy.hardware.dtype))
+        self._weights.newest = Snapshot(version, tensors)
+
+    def _version(self) -> WeightVersion:
+        incarnation = Incarnation(owner=self._state.storage.head.owner, join=self._joins)
+        return WeightVersion(run=self._service.run_id, incarnation=incarnation, version=self._state.position.step)
+
+    async def _compute(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)

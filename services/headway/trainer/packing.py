@@ -1,0 +1,63 @@
+"""Splitting a batch into packs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from headway.episodes.group import Segment
+from headway.policy.module import Policy
+from headway.trainer.samples import Sample
+
+_EFFICIENT_TOKENS = {"cpu": 1024, "cuda": 16384}
+_SHARE_OF_FREE_MEMORY = 0.4
+
+
+@dataclass(frozen=True)
+class PackSize:
+    target: int
+    """Groups are joined up to this many tokens. A larger pack is no faster for each token."""
+    limit: int
+    """A group is split only above this many, because each part computes the prompt again."""
+
+    @classmethod
+    def derive(cls, policy: Policy) -> Self:
+        """Call it when the weights are loaded, and the gradients and Adam's state are yet to come."""
+        if not policy.is_fast:  # Each episode is its own row, with its own full logits.
+            return cls(1, 1)
+        config, hardware = policy.model.config, policy.hardware
+        inner = getattr(config, "intermediate_size", 4 * config.hidden_size)
+        # What a layer keeps for its backward pass, in float32: an upper estimate, that covers the shared prompt's copies.
+        bytes_per_token = 4 * config.num_hidden_layers * (16 * config.hidden_size + 4 * inner)
+        free = hardware.free_bytes() - 4 * sum(weight.nbytes for weight in policy.parameters())
+        limit = max(256, int(_SHARE_OF_FREE_MEMORY * free / bytes_per_token))
+        return cls(min(limit, _EFFICIENT_TOKENS[hardware.device.type]), limit)
+
+
+def split_into_packs(groups: Iterable[Sequence[Sample]], size: PackSize) -> Iterator[list[Sample]]:
+    """An episode is never split: one that is over the limit by itself gets a pack of its own."""
+    pack: list[Sample] = []
+    total = 0
+    for part, tokens in (piece for group in groups for piece in _parts(group, size.limit)):
+        if pack and total + tokens > size.target:
+            yield pack
+            pack, total = [], 0
+        pack, total = pack + part, total + tokens
+    if pack:
+        yield pack
+
+
+def _parts(group: Sequence[Sample], limit: int) -> Iterator[tuple[list[Sample], int]]:
+    part: list[Sample] = []
+    segments: set[Segment] = set()
+    for sample in group:
+        if part and _tokens(segments.union(sample.track.path)) > limit:
+            yield part, _tokens(segments)
+            part, segments = [], set()
+        part.append(sample)
+        segments.update(sample.track.path)
+    if part:
+        yield part, _tokens(segments)
+
+
+def _tokens(segments: Iterable[Segment]) -> int:
+    return sum(len(segment.ids) for segment in segments)

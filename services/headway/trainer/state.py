@@ -1,0 +1,47 @@
+"""The trainer's state: the learner, its position in the run, and their way to and from run storage."""
+
+import shutil
+from pathlib import Path
+
+import torch
+
+from headway.policy.hardware import Hardware
+from headway.policy.loading import load_policy
+from headway.runtime.storage import RunStorage
+from headway.spec.models import Spec
+from headway.trainer.checkpoints import Position, restore, write_checkpoint
+from headway.trainer.journal import Journal
+from headway.trainer.learner import Learner
+
+
+class TrainerState:
+    def __init__(self, spec: Spec, output: Path, base_model: Path) -> None:
+        """Claim the run, and go back to its newest checkpoint."""
+        self._spec = spec
+        self._base_model = base_model
+        self.storage = RunStorage(output)
+        self.storage.claim()
+        self.storage.rebuild_logs()
+        self.journal = Journal(output)
+        checkpoint = output / self.storage.head.checkpoints[-1] if self.storage.head.checkpoints else None
+        hardware = Hardware.detect(spec.model.precision)
+        # In bfloat16, an update of 1e-6 to a weight near 1 would be rounded away.
+        policy = load_policy(checkpoint / "model" if checkpoint else base_model, hardware, torch.float32)
+        self.learner = Learner(policy, spec)
+        self.position = restore(checkpoint, self.learner) if checkpoint else Position()
+
+    def save(self) -> None:
+        """Commit a checkpoint, unless the newest one is of this step."""
+        if self.position.step == self.storage.head.step:
+            return
+        self.storage.check_owner()
+        # Beside the checkpoints, because the system's temporary folder is often too small for one.
+        staging = self.storage.folder / ".staging"
+        shutil.rmtree(staging, ignore_errors=True)
+        staged = staging / str(self.storage.head.owner)
+        try:
+            write_checkpoint(staged, self.learner, self.position, self._base_model)
+            self.storage.commit(self.position.step, staged, self.journal.take_uncommitted(), self._spec.checkpoint.keep)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
