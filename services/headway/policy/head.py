@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
+_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 
 
 class Scores(NamedTuple):
@@ -19,7 +19,8 @@ class Scores(NamedTuple):
 
 def log_distribution(logits: Tensor, temperature: float | Tensor) -> Tensor:
     """The distribution that tokens are sampled from and trained under."""
-    return (logits.float() / temperature).log_softmax(-1)
+    unscaled = isinstance(temperature, float) and temperature == 1
+    return (logits if unscaled else logits.float() / temperature).log_softmax(-1, dtype=torch.float32)
 
 
 def score_logits(logits_KV: Tensor, targets_K: Tensor, temperature: float) -> Scores:
@@ -47,9 +48,11 @@ class _ChunkedHead(torch.autograd.Function):
         ctx: Any, hidden_KE: Tensor, weight_VE: Tensor, targets_K: Tensor, temperature: float, dtype: torch.dtype
     ) -> tuple[Tensor, Tensor]:
         hidden, weight = hidden_KE.to(dtype), weight_VE.to(dtype)
-        parts = [
-            score_logits(hidden[rows] @ weight.T, targets_K[rows], temperature) for rows in _chunks(hidden, weight)
-        ]
+        parts = []
+        for rows in _chunks(hidden, weight):
+            logprobs = log_distribution(hidden[rows] @ weight.T, temperature)
+            chosen = logprobs.gather(1, targets_K[rows, None]).squeeze(1)
+            parts.append((chosen, -logprobs.exp().mul_(logprobs).sum(1)))
         logprobs_K, entropy_K = map(torch.cat, zip(*parts, strict=True))
         ctx.save_for_backward(hidden, weight, targets_K, entropy_K)
         ctx.set_materialize_grads(False)
