@@ -50,4 +50,4 @@ def _has_native_bfloat16(device: torch.device) -> bool:
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return False
     # oneDNN also says yes to plain AVX-512, on which it only emulates the format.
-    return platform.machine() != "x86_64" or bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return platform.machine() != "x86_64" or torch.cpu._is_avx512_bf16_supported()

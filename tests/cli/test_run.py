@@ -1,0 +1,214 @@
+"""Whole runs, on real processes, with a tiny model."""
+
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import redis
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.runs import (
+    HEADWAY,
+    assert_each_step_and_draw_once,
+    headway,
+    is_gone,
+    lines,
+    running,
+    services,
+    wait_for_step,
+    wait_until,
+)
+from tests.support.specs import COIN, SYNCHRONOUS, write_run
+
+LETTERS = """
+def coin(completions, **columns):
+    return [sum(letter.isascii() and letter.isalpha() for letter in text) / 8 for text in completions]
+"""
+# Scores nothing once the run has reached the step in the file `hold_at`, so a test can act on a run that is under way.
+GATED = (
+    COIN
+    + """
+import pathlib, time
+free, here = coin, pathlib.Path(__file__).parent
+
+def coin(**arguments):
+    def steps():
+        return (here / "out" / "metrics.jsonl").read_text().count("\\n")
+
+    while steps() >= int((here / "hold_at").read_text() or 0):
+        time.sleep(0.02)
+    return free(**arguments)
+"""
+)
+
+
+def test_a_model_learns_asynchronously_and_loads_in_transformers(tmp_path, tiny_model):
+    algorithm = {"groupSize": 8, "promptsPerStep": 4, "learningRate": 5e-3}
+    run, out = write_run(tmp_path, tiny_model(), rewards=LETTERS, algorithm=algorithm, steps=40), tmp_path / "runs/test"
+    (tmp_path / "random.py").write_text("raise SystemExit('the working directory is on the path')")
+    result = subprocess.run([Path(HEADWAY[0]).with_name("headway"), "run", run], cwd=tmp_path, capture_output=True)
+    assert result.returncode == 0, result.stderr
+
+    *steps, last = result.stdout.decode().splitlines()
+    pattern = r"step (\d+)/40  reward \S+  tokens/s \S+  staleness \S+  async ratio \S+  time left \d:\d\d:\d\d"
+    assert [int(re.fullmatch(pattern, line)[1]) for line in steps] == list(range(1, 41))
+    assert last.endswith("The model is in runs/test/model")
+    assert_each_step_and_draw_once(out, 40)
+    metrics = lines(out / "metrics.jsonl")
+    assert sum(line["reward"] for line in metrics[-5:]) > 2 * sum(line["reward"] for line in metrics[:5])
+    assert 0 < max(line["version_gap_max"] for line in metrics) <= 5
+    assert json.loads((out / "result.json").read_text())["outcome"] == "succeeded"
+    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["step-000030-owner-1", "step-000040-owner-1"]
+
+    tokenizer, model = AutoTokenizer.from_pretrained(out / "model"), AutoModelForCausalLM.from_pretrained(out / "model")
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "What is 1 + 1?"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    reply = tokenizer.decode(model.generate(**prompt, max_new_tokens=8)[0, -8:])
+    assert sum(letter.isascii() and letter.isalpha() for letter in reply) >= 6
+
+
+def test_a_synchronous_run_with_long_prompts_few_rows_and_a_second_start(tmp_path, tiny_model):
+    """Pitfalls 21, 22 and 29."""
+    rows = [{"question": "short"}, {"question": "long " * 100}, {"question": "brief"}]
+    run, out = write_run(tmp_path, tiny_model("granite"), rows, adaptiveAsync=SYNCHRONOUS), tmp_path / "out"
+    result = headway("run", run, "--output", out)
+    assert result.returncode == 0, result.stderr
+    assert "skipped" in result.stdout
+    assert_each_step_and_draw_once(out, 4)
+    assert {(each["row"], each["outcome"]) for each in lines(out / "groups.jsonl")} == {
+        (0, "trained"),
+        (1, "prompt_too_long"),
+        (2, "trained"),
+    }
+    assert {(line["version_gap_max"], line["async_ratio"]) for line in lines(out / "metrics.jsonl")} == {(0, 0)}
+
+    def contents():
+        return {path: path.stat().st_mtime_ns for path in out.rglob("*")}
+
+    before, again = contents(), headway("run", run, "--output", out)
+    assert (again.returncode, contents()) == (0, before)
+    assert "already finished" in again.stdout
+    changed = headway("run", run, "--output", out, "--set", "seed=1", "--set", "steps=5")
+    assert (changed.returncode, contents()) == (2, before)
+    assert "another seed" in changed.stderr
+
+    assert headway("run", run, "--output", out, "--set", "steps=5").returncode == 0
+    assert_each_step_and_draw_once(out, 5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"rows": [{"prompt": "x" * 300}] * 3}, "none of the 3 rows can be used"),
+        ({"rewards": "def coin(completions): return 1 / 0"}, "ZeroDivisionError"),
+        ({"rewards": "def coin(completions):\n    while True: pass", "stallSeconds": 20}, "no reward arrived"),
+    ],
+)
+def test_a_run_that_cannot_train_fails_with_the_cause(tmp_path, tiny_model, settings, cause):
+    """Pitfalls 23 and 29."""
+    out = tmp_path / "out"
+    result = headway("run", write_run(tmp_path, tiny_model(), **settings), "--output", out)
+    assert result.returncode == 1
+    assert cause in result.stderr
+    recorded = json.loads((out / "result.json").read_text())
+    assert (recorded["outcome"], lines(out / "metrics.jsonl"), (out / "model").exists()) == ("failed", [], False)
+    assert cause in recorded["cause"]
+
+
+def test_each_way_of_stopping_resumes_with_each_step_and_draw_once(tmp_path, tiny_model):
+    run = write_run(tmp_path, tiny_model(), rewards=GATED, steps=40, checkpoint={"everySteps": 1000})
+    out, saved = tmp_path / "out", 0
+    for number, status in ((signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)):
+        (tmp_path / "hold_at").write_text(str(saved + 3))
+        with running(run, "--output", out) as launcher:
+            wait_for_step(launcher, out, saved + 3)
+            assert "another `headway run` is using" in headway("run", run, "--output", out).stderr
+            children = psutil.Process(launcher.pid).children(recursive=True)
+            scratch = Path(psutil.Process(services(out)["trainer"]["pid"]).environ()["HEADWAY_FILE"]).parent
+            os.killpg(launcher.pid, number)
+            assert launcher.wait() == status
+            wait_until(lambda children=children: all(map(is_gone, children)), 10)
+            assert not scratch.exists()
+            if number != signal.SIGKILL:
+                result = json.loads((out / "result.json").read_text())
+                assert result["outcome"] == "stopped"
+                assert result["step"] == len(lines(out / "metrics.jsonl")) >= saved + 3
+                assert "Traceback" not in launcher.stderr.read()
+                saved = result["step"]
+
+    (tmp_path / "hold_at").write_text("1000")
+    result = headway("run", run, "--output", out)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith(f"step {saved + 1}/40")
+    assert_each_step_and_draw_once(out, 40)
+
+
+def test_every_process_serves_locally_and_is_restarted_when_killed(tmp_path, tiny_model):
+    settings = {"steps": 70, "checkpoint": {"everySteps": 4}, "adaptiveAsync": {"maxVersionGap": 2}}
+    run, out = write_run(tmp_path, tiny_model(), rewards=GATED, **settings), tmp_path / "out"
+    (tmp_path / "hold_at").write_text("3")
+    with running(run, "--output", out) as launcher:
+        wait_for_step(launcher, out, 3)
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        for name in ("controller", "rollout-0", "reward-0", "trainer"):
+            url = services(out)[name]["url"]
+            assert [opener.open(url + path).status for path in ("/healthz", "/readyz")] == [200, 200]
+            assert re.search(r"^headway_\w+_total\S* [1-9]", opener.open(url + "/metrics").read().decode(), re.M)
+        children = psutil.Process(launcher.pid).children(recursive=True)
+        listening = [each.laddr.ip for child in children for each in child.net_connections() if each.status == "LISTEN"]
+        assert listening == ["127.0.0.1"] * 4
+
+        for index, name in enumerate(("rollout-0", "reward-0", "controller", "redis", "trainer"), 1):
+            pid = services(out)[name]["pid"]
+            os.kill(pid, signal.SIGKILL)
+            wait_until(lambda name=name, pid=pid: services(out)[name]["pid"] != pid)
+            (tmp_path / "hold_at").write_text(str(3 + 10 * index))
+            wait_for_step(launcher, out, 3 + 10 * index)
+        (tmp_path / "hold_at").write_text("1000")
+        _, messages = launcher.communicate()
+    assert launcher.returncode == 0, messages
+    assert messages.count("Restarting") == 5
+    assert_each_step_and_draw_once(out, 70)
+    assert max(line["version_gap_max"] for line in lines(out / "metrics.jsonl")) <= 2
+
+
+def test_several_replicas_on_the_users_own_redis_which_is_emptied_midway(tmp_path, tiny_model, redis_url):
+    replicas = {"rollout": {"replicas": 2}, "reward": {"functions": [{"python": "rewards.py:coin"}], "replicas": 2}}
+    run = write_run(tmp_path, tiny_model(), rewards=GATED, steps=20, redis={"url": redis_url}, **replicas)
+    out, client = tmp_path / "out", redis.Redis.from_url(redis_url)
+    (tmp_path / "hold_at").write_text("3")
+    with running(run, "--output", out) as launcher:
+        wait_for_step(launcher, out, 3)
+        assert "redis" not in services(out)
+        assert client.keys("headway:*")
+        client.flushall()
+        client.set("theirs", "kept")
+        (tmp_path / "hold_at").write_text("1000")
+        _, messages = launcher.communicate()
+    assert launcher.returncode == 0, messages
+    assert_each_step_and_draw_once(out, 20)
+    assert client.keys() == [b"theirs"]
+
+
+def test_a_terminal_gets_the_live_view(tmp_path, tiny_model):
+    ours, theirs = pty.openpty()
+    command = [*HEADWAY, "run", write_run(tmp_path, tiny_model()), "--output", tmp_path / "[bold]out"]
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as launcher:
+        os.close(theirs)
+        screen = b""
+        with suppress(OSError):  # Linux ends a terminal's output with an error, and macOS with an empty read.
+            while chunk := os.read(ours, 4096):
+                screen += chunk
+    os.close(ours)
+    assert launcher.returncode == 0
+    shown = ("Loading: ", "step 4/4", "time left", "reward", "tokens/s", "staleness", "async ratio", "[bold]out/model")
+    assert [text for text in shown if text not in screen.decode()] == []

@@ -1,0 +1,37 @@
+"""Run files for tests."""
+
+import json
+
+import yaml
+
+from headway.spec.models import Spec
+
+COIN = """
+import zlib
+
+def coin(completion_ids, **columns):
+    return [float(zlib.crc32(repr(ids).encode()) & 1) for ids in completion_ids]
+"""
+SYNCHRONOUS = {"minAsyncRatio": 0, "maxAsyncRatio": 0}
+
+
+def make_spec(**settings):
+    required = {"model": {"name": "m"}, "data": {"train": "d"}, "reward": {"functions": [{"name": "math"}]}}
+    return Spec.model_validate(required | {"steps": 1000} | settings)
+
+
+def write_run(folder, model, rows=None, rewards=COIN, **settings):
+    rows = rows or [{"prompt": f"What is {n} + 1?", "answer": n + 1} for n in range(20)]
+    (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "rewards.py").write_text(rewards)
+    spec = {
+        "model": {"name": str(model)},
+        "data": {"train": "data.jsonl"},
+        "reward": {"functions": [{"python": "rewards.py:coin"}]},
+        "algorithm": {"groupSize": 4, "promptsPerStep": 4, "learningRate": 1e-3},
+        "sampling": {"maxTokens": 8},
+        "steps": 4,
+    }
+    document = {"apiVersion": "headway.dev/v1alpha1", "kind": "TrainingRun", "metadata": {"name": "test"}}
+    (folder / "run.yaml").write_text(yaml.safe_dump(document | {"spec": spec | settings}))
+    return folder / "run.yaml"

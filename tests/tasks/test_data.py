@@ -1,0 +1,61 @@
+import json
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headway.errors import BadInputError
+from headway.tasks.data import Dataset, locate_draw, prompt_of
+
+ROWS = [{"prompt": "é\u2028 {x}", "meta": 7}, {"prompt": [{"role": "user", "content": "b"}], "meta": "007"}]
+CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def dataset(tmp_path, content):
+    (tmp_path / "data.jsonl").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return Dataset(str(tmp_path / "data.jsonl"))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [CLEAN, "\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), "\ufeff\r\n" + CLEAN.replace("\n", "\n \t\n\n"), CLEAN[:-1]],
+)
+def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(tmp_path, content):
+    data = dataset(tmp_path, content)
+    assert [data[index] for index in range(len(data))] == ROWS
+    assert data.fingerprint() == dataset(tmp_path, CLEAN).fingerprint()
+
+
+def test_a_question_is_a_prompt_and_a_missing_column_is_none(tmp_path):
+    data = dataset(tmp_path, '{"question": "q", "big": 12345678901234567890123}\n{"prompt": "p", "question": "q"}\n')
+    assert (prompt_of(data[0]), prompt_of(data[1])) == ("q", "p")
+    assert (data[0]["big"], data[1]["big"]) == (12345678901234567890123, None)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"prompt": "a"', "not valid JSON"),
+        (b'["a"]', "each line must be one JSON object"),
+        (b'{"text": "a"}', "the row needs a `prompt` or a `question`; its keys are: text"),
+        (b'{"prompt": [{"content": "a"}]}', "the prompt must be text, or a list of messages"),
+        (b'{"prompt": []}', "the prompt must be text"),
+        (b'{"prompt": "\xe9"}', "not UTF-8"),
+    ],
+)
+def test_a_bad_line_is_named_by_its_number_in_the_file(tmp_path, line, cause):
+    with pytest.raises(BadInputError, match=re.escape(f"line 3: {cause}")):
+        dataset(tmp_path, b'{"prompt": "a"}\r\n\r\n' + line)
+
+
+@given(st.integers(1, 40), st.integers(0, 2**32 - 1), st.integers(0, 5))
+def test_each_epoch_draws_every_row_once(rows, seed, epoch):
+    located = [locate_draw(epoch * rows + place, rows, seed) for place in range(rows)]
+    assert sorted(located) == [(epoch, row) for row in range(rows)]
+
+
+def test_the_order_of_rows_is_fixed_for_good():
+    """Stored runs resume by draw number, so this order is part of their format."""
+    assert [locate_draw(draw, 5, 7)[1] for draw in range(10)] == [4, 1, 2, 3, 0, 3, 2, 0, 1, 4]
+    assert [locate_draw(draw, 5, 8)[1] for draw in range(10)] != [4, 1, 2, 3, 0, 3, 2, 0, 1, 4]
