@@ -66,7 +66,10 @@ def test_a_model_learns_asynchronously_and_loads_in_transformers(tmp_path, tiny_
     assert sum(line["reward"] for line in metrics[-5:]) > 2 * sum(line["reward"] for line in metrics[:5])
     assert 0 < max(line["version_gap_max"] for line in metrics) <= 5
     assert json.loads((out / "result.json").read_text())["outcome"] == "succeeded"
-    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == ["step-000030-owner-1", "step-000040-owner-1"]
+    assert sorted(path.name for path in (out / "checkpoints").iterdir()) == [
+        "step-000030-owner-1",
+        "step-000040-owner-1",
+    ]
 
     tokenizer, model = AutoTokenizer.from_pretrained(out / "model"), AutoModelForCausalLM.from_pretrained(out / "model")
     prompt = tokenizer.apply_chat_template(

@@ -10,7 +10,9 @@ values = st.recursive(st.none() | st.integers() | st.text() | st.floats(allow_na
 @given(st.lists(st.lists(st.integers(0, 2**31 - 1), min_size=1), min_size=1, max_size=6), values, st.text())
 def test_a_group_survives_its_trip_through_bytes(answers, value, text):
     segments = [Segment.given([1, 2])]
-    segments += [Segment.sampled(n // 2, ids, -np.arange(len(ids)) / 4, [n] * len(ids)) for n, ids in enumerate(answers)]
+    segments += [
+        Segment.sampled(n // 2, ids, -np.arange(len(ids)) / 4, [n] * len(ids)) for n, ids in enumerate(answers)
+    ]
     episodes = [Episode(len(answers), True, [{"role": "assistant", "content": text}])]
     group = Group(segments, episodes, {"value": value}, {"states": np.eye(2, 3, dtype=np.float16)})
 

@@ -11,6 +11,7 @@ from headway.rollout.engines.scheduler import Scheduler
 from headway.trainer.learner import Learner
 from headway.trainer.packing import PackSize
 from headway.trainer.samples import ScoredGroup
+from headway.trainer.state import TrainerState
 from tests.support import tiny
 from tests.support.reference import finish, job_for, plain_logprobs, plain_model, policy_of, random_ids, scored_group
 from tests.support.specs import make_spec
@@ -65,7 +66,9 @@ def test_logprobs_loss_and_gradients_match_plain_transformers(tiny_model, kind):
         return shifts[-1]
 
     batch = [
-        group_from(model, random_ids(prompt, 99), [random_ids(n, i) for i, n in enumerate(lengths)], rewards, 0.7, stale)
+        group_from(
+            model, random_ids(prompt, 99), [random_ids(n, i) for i, n in enumerate(lengths)], rewards, 0.7, stale
+        )
         for prompt, lengths, rewards in shapes
     ]
     expected = plain_grpo_loss(model, batch, 0.7)
@@ -160,17 +163,16 @@ def test_an_end_token_that_is_also_the_pad_token_is_trained_on(tiny_model):
     """Pitfall 4."""
     model, prompt = plain_model(tiny_model()), random_ids(5, 0)
     assert model.config.pad_token_id == model.config.eos_token_id == tiny.END
-    learner = Learner(policy_of(tiny_model()), make_spec(algorithm={"learningRate": 1e-3}))
-    learner.step([group_from(model, prompt, [[7, tiny.END], [7, 8]], [1, 0])], 0)
-    before = plain_logprobs(model, prompt, [7, tiny.END])[-1].item()
-    model.load_state_dict(learner.policy.model.state_dict())
-    assert plain_logprobs(model, prompt, [7, tiny.END])[-1].item() > before + 0.05
+    learner = Learner(policy_of(tiny_model()), make_spec())
+    learner.accumulate_gradient([group_from(model, prompt, [[7, tiny.END], [7, 8]], [1, 0])], 0)
+    # The shared first token cancels out, which leaves the end token against its rival.
+    ended, went_on = (plain_logprobs(model, prompt, [7, last])[-1] for last in (tiny.END, 8))
+    (-(ended - went_on) * 0.5**0.5 / 4).backward()
+    torch.testing.assert_close(gradients(learner.policy.model), gradients(model), atol=3e-5, rtol=1e-3)
 
 
 def test_small_updates_add_up_even_for_a_bfloat16_model(tmp_path, tiny_model):
     """Pitfall 7."""
-    from headway.trainer.state import TrainerState
-
     plain_model(tiny_model()).bfloat16().save_pretrained(tmp_path / "model")
     spec = make_spec(model={"name": "m", "precision": "bfloat16"}, algorithm={"learningRate": 1e-6})
     learner = TrainerState(spec, tmp_path / "run", tmp_path / "model").learner

@@ -16,6 +16,8 @@ from headway.tasks.data import locate_draw
 from headway.wire.control_pb2 import Batch, Settled
 from headway.wire.episodes_pb2 import Attempt, Ref
 
+_FIRST_CURSOR = '{"next_draw": 0, "unsettled": [], "pid": {}}'
+
 
 @dataclass
 class _Replica:
@@ -26,7 +28,7 @@ class _Replica:
 
 class Incarnation:
     def __init__(self, spec: Spec, rows: int, version: int, cursor_json: str, clock: Callable[[], float]) -> None:
-        cursor = json.loads(cursor_json) if cursor_json else {"next_draw": 0, "unsettled": [], "pid": {}}
+        cursor = json.loads(cursor_json or _FIRST_CURSOR)
         self.version = version
         """The number of finished steps."""
         self.ledger = Ledger(cursor["next_draw"], cursor["unsettled"])

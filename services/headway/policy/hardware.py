@@ -46,8 +46,8 @@ class Hardware:
 def _has_native_bfloat16(device: torch.device) -> bool:
     """Emulated bfloat16 can be a hundred times slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return False
     # oneDNN also says yes to plain AVX-512, on which it only emulates the format.
-    return platform.machine() != "x86_64" or torch.cpu._is_avx512_bf16_supported()
+    return platform.machine() != "x86_64" or bool(torch.cpu._is_avx512_bf16_supported())

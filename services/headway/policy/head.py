@@ -34,7 +34,7 @@ def chunked_head(
     hidden_KE: Tensor, weight_VE: Tensor, targets_K: Tensor, temperature: float, dtype: torch.dtype
 ) -> Scores:
     """The same as `score_logits(hidden @ weight.T, ...)`, with the products computed in `dtype`."""
-    return Scores(*_ChunkedHead.apply(hidden_KE, weight_VE, targets_K, temperature, dtype))
+    return Scores(*_ChunkedHead.apply(hidden_KE, weight_VE, targets_K, temperature, dtype))  # type: ignore[no-untyped-call]
 
 
 def _chunks(hidden_KE: Tensor, weight_VE: Tensor) -> Iterator[slice]:

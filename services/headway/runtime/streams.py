@@ -76,4 +76,7 @@ class RefStream:
 
     async def done(self, ids: Collection[bytes]) -> None:
         if ids:
-            await self._redis.pipeline().xack(self._key, _GROUP, *ids).xdel(self._key, *ids).execute()
+            both = self._redis.pipeline()
+            both.xack(self._key, _GROUP, *ids)
+            both.xdel(self._key, *ids)
+            await both.execute()

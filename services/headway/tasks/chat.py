@@ -85,7 +85,8 @@ class Chat:
         asked = self._render([question])
         reply = {"role": "assistant", "content": _REPLY}
         answered = self._tokenizer.apply_chat_template([question, reply], tokenize=False)
-        self._handover = commonprefix([text.partition(_QUESTION)[2] for text in (asked, answered)]).strip()
+        tails = [text.partition(_QUESTION)[2] for text in (asked, answered)]
+        self._handover = commonprefix(tails).strip()  # noqa: RUF071 - these are not paths.
         self._template_bos = self._bos if asked.startswith(self._bos) else ""
         openings = [asked]
         with suppress(TemplateError):  # Some templates have no system role.

@@ -26,7 +26,7 @@ class PackSize:
             return cls(1, 1)
         config, hardware = policy.model.config, policy.hardware
         inner = getattr(config, "intermediate_size", 4 * config.hidden_size)
-        # What a layer keeps for its backward pass, in float32: an upper estimate, that covers the shared prompt's copies.
+        # What a layer keeps for its backward pass, in float32, rounded up for the copies of a shared prompt.
         bytes_per_token = 4 * config.num_hidden_layers * (16 * config.hidden_size + 4 * inner)
         free = hardware.free_bytes() - 4 * sum(weight.nbytes for weight in policy.parameters())
         limit = max(256, int(_SHARE_OF_FREE_MEMORY * free / bytes_per_token))

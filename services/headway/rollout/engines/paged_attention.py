@@ -38,11 +38,12 @@ class Reading:
             self._biases[window] = attention_bias(self._distance_NRP, window, torch.float32)[:, None, :, None]
         query_NHRGD = self.spread(query_SHGD)
         scores = query_NHRGD.flatten(2, 3) @ self.pool.read(layer)[0].transpose(2, 3)
-        return scores.unflatten(2, query_NHRGD.shape[2:4]).float().add_(self._biases[window])
+        return scores.view(*query_NHRGD.shape[:4], -1).float().add_(self._biases[window])
 
     def spread(self, per_row_SH: Tensor) -> Tensor:
         """From [S, H, ...] to [N, H, R, ...]."""
-        return per_row_SH.index_select(0, self.rows_NR.flatten()).unflatten(0, self.rows_NR.shape).transpose(1, 2)
+        gathered = per_row_SH.index_select(0, self.rows_NR.flatten())
+        return gathered.view(*self.rows_NR.shape, *per_row_SH.shape[1:]).transpose(1, 2)
 
 
 def _by_reader(per_page_NHR: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Keys and values in pages of a fixed size. Letters name dimensions: N pages, H key heads, P a page's tokens, D a head."""
+"""Keys and values in pages of a fixed size.
+
+Letters name dimensions: T tokens, N pages, H key heads, P a page's tokens, D a head's size.
+"""
 
 from dataclasses import dataclass, field
 

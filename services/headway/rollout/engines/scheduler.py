@@ -100,7 +100,7 @@ class Scheduler:
 
 
 def pick(logprobs_SV: Tensor, uniforms_S1: Tensor) -> Tensor:
-    """Sample by inverting the cumulative distribution, which takes one random number for each row and not for each logit."""
+    """Sample by inverting the cumulative distribution, which takes one random number a row, not one a logit."""
     cumulative_SV = logprobs_SV.exp().cumsum_(-1)
     # Above zero and at most the total, so that a token of no probability is never the first to reach it.
     reach_S1 = (1 - uniforms_S1).clamp_(min=2**-24) * cumulative_SV[:, -1:]
