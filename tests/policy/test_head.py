@@ -6,8 +6,9 @@ from headway.policy import head
 
 
 @pytest.mark.parametrize(("by_logprob", "by_entropy"), [(True, False), (False, True), (True, True)])
-def test_the_chunked_head_matches_autograd_and_never_holds_all_logits(monkeypatch, by_logprob, by_entropy):
-    monkeypatch.setitem(head._CHUNK_LOGITS, "cpu", 4 * 50)
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 0.15)])
+def test_the_head_matches_autograd_and_never_holds_all_logits(monkeypatch, dtype, error, by_logprob, by_entropy):
+    monkeypatch.setitem(head._CHUNK_ROWS, "cpu", 4)
     torch.manual_seed(0)
     inputs = torch.randn(23, 3, requires_grad=True), torch.randn(50, 3, requires_grad=True)
     targets, factors, sizes = torch.randint(50, (23,)), torch.randn(2, 23), []
@@ -25,8 +26,8 @@ def test_the_chunked_head_matches_autograd_and_never_holds_all_logits(monkeypatc
     plain = torch.distributions.Categorical(logits=inputs[0] @ inputs[1].T / 0.7)
     expected = plain.log_prob(targets), plain.entropy()
     with Sizes():
-        scores = head.chunked_head(*inputs, targets, 0.7, torch.float32)
+        scores = head.chunked_head(*inputs, targets, 0.7, dtype)
         found = gradients(scores)
-    torch.testing.assert_close(tuple(scores), expected)
-    torch.testing.assert_close(found, gradients(expected), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(tuple(scores), expected, atol=error, rtol=0)
+    torch.testing.assert_close(found, gradients(expected), atol=error, rtol=0)
     assert max(sizes) == 4 * 50

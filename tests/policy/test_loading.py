@@ -7,7 +7,6 @@ from safetensors.torch import load_file, save_file
 from headway.errors import BadInputError
 from headway.policy import loading
 from headway.policy.cores import CoreShare
-from headway.policy.hardware import Hardware
 from tests.support import tiny
 from tests.support.reference import policy_of
 
@@ -42,13 +41,16 @@ def test_missing_weights_are_an_error_and_not_a_random_start(tiny_model, tmp_pat
         ("aarch64", True, False, "bfloat16"),
     ],
 )
-def test_a_cpu_computes_in_bfloat16_only_where_it_is_native(monkeypatch, machine, onednn, instructions, expected):
+def test_a_cpu_computes_in_bfloat16_only_where_it_is_native(
+    tiny_model, monkeypatch, machine, onednn, instructions, expected
+):
     monkeypatch.setattr("platform.machine", lambda: machine)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn, raising=False)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
-    assert Hardware.detect().precision == expected
+    assert loading.hardware_for(tiny_model(), "auto").precision == expected
+    assert loading.hardware_for(tiny_model("gpt2"), "auto").precision == "float32"
 
 
 def test_cores_are_split_only_while_another_process_computes(tmp_path, monkeypatch):

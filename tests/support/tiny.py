@@ -60,6 +60,10 @@ def write_model(folder, kind="llama", template=TEMPLATE, seed=0, **settings):
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": END, "pad_token_id": END}
     # Weights this large make a wrong position or mask change the logits by far more than rounding does.
     config = AutoConfig.for_model(kind, **((FAST | PLAIN)[kind] | tokens | {"initializer_range": 0.2} | settings))
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith(".bias"):  # They start as zeros, which would hide a path that drops them.
+            torch.nn.init.normal_(weight, std=0.2)
+    model.save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
     return folder

@@ -58,3 +58,13 @@ def test_an_answer_gets_the_room_that_is_left_and_a_prompt_is_never_cut(tiny_mod
     with pytest.raises(DrawFailedError) as raised:
         chat.room_after(chat.encode("x" * 256), 32)
     assert raised.value.outcome == Outcome.PROMPT_TOO_LONG
+
+
+def test_rendered_text_is_known_without_the_templates_default_system_turn_or_reasoning_block(tmp_path):
+    template = tiny.TEMPLATE.replace(
+        "{{ bos_token }}",
+        "{{ bos_token }}{% if messages[0].role != 'system' %}<|turn|>system\nHelp.<|end|>\n{% endif %}",
+    ).replace("<|turn|>assistant\n{% endif %}", "<|turn|>assistant\n<think>\n{% endif %}")
+    chat = Chat(tiny.write_model(tmp_path, template=template))
+    assert as_text(chat.encode("hi")).endswith("Help.<|end|>\n<|turn|>user\nhi<|end|>\n<|turn|>assistant\n<think>\n")
+    assert as_text(chat.encode(RENDERED)) == RENDERED

@@ -131,7 +131,7 @@ def test_a_prompt_is_computed_once_and_equal_rewards_cost_no_forward_pass(tiny_m
 
 
 @pytest.mark.parametrize(("precision", "rounding"), [("float32", 1e-4), ("bfloat16", 0.1)])
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "granite"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text", "gpt2", "granite", "qwen3_5_text"])
 def test_with_unchanged_weights_the_ratio_is_one_at_any_temperature(tiny_model, kind, precision, rounding):
     """Pitfall 1. Top-p is refused; see the run file's tests."""
     hardware, job = Hardware.detect(precision), job_for(random_ids(10, 0), temperature=0.6)

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from headway.policy.pack import Span
@@ -69,14 +69,19 @@ class TreeAttention:
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
         length, seen = query.shape[2], key.shape[2]
-        if length == seen and (window is None or window >= seen):
-            return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+        context = seen - length
+        if context <= length and (window is None or window >= seen):
+            # Blank queries for a short context cost less than a mask, which would grow with the square of the span.
+            query = pad(query, (0, 0, context, 0)) if context else query
+            attended = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
+            return attended[:, :, context:]
         # The heads that share a key head are laid end to end, because not every kernel takes both a mask and GQA.
         sharing = query.shape[1] // key.shape[1]
         if (length, seen, window) not in self._masks:
             positions = torch.arange(seen, device=query.device)
             mask = attention_bias(positions[-length:, None] - positions, window, query.dtype)
-            self._masks[length, seen, window] = mask.repeat(sharing, 1)
+            # CUDA's kernel would copy a mask whose rows are not aligned, and keep a copy for every layer.
+            self._masks[length, seen, window] = pad(mask, (0, -seen % 16)).repeat(sharing, 1)[:, :seen]
         folded = query.reshape(1, key.shape[1], sharing * length, -1)
         attended = scaled_dot_product_attention(folded, key, value, self._masks[length, seen, window], scale=scale)
         return attended.reshape(query.shape)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
+_CHUNK_ROWS = {"cpu": 256, "cuda": 1024}
 
 
 class Scores(NamedTuple):
@@ -37,8 +37,8 @@ def chunked_head(
     return Scores(*_ChunkedHead.apply(hidden_KE, weight_VE, targets_K, temperature, dtype))  # type: ignore[no-untyped-call]
 
 
-def _chunks(hidden_KE: Tensor, weight_VE: Tensor) -> Iterator[slice]:
-    rows = max(1, _CHUNK_LOGITS[hidden_KE.device.type] // len(weight_VE))
+def _chunks(hidden_KE: Tensor) -> Iterator[slice]:
+    rows = _CHUNK_ROWS[hidden_KE.device.type]
     return (slice(start, start + rows) for start in range(0, len(hidden_KE), rows))
 
 
@@ -49,7 +49,7 @@ class _ChunkedHead(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         hidden, weight = hidden_KE.to(dtype), weight_VE.to(dtype)
         parts = []
-        for rows in _chunks(hidden, weight):
+        for rows in _chunks(hidden):
             logprobs = log_distribution(hidden[rows] @ weight.T, temperature)
             chosen = logprobs.gather(1, targets_K[rows, None]).squeeze(1)
             parts.append((chosen, -logprobs.exp().mul_(logprobs).sum(1)))
@@ -64,7 +64,7 @@ class _ChunkedHead(torch.autograd.Function):
         hidden, weight, targets_K, entropy_K = ctx.saved_tensors
         by_logprob_K = torch.zeros_like(entropy_K) if by_logprob_K is None else by_logprob_K
         by_hidden, by_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        for rows in _chunks(hidden, weight):
+        for rows in _chunks(hidden):
             logprobs = log_distribution(hidden[rows] @ weight.T, ctx.temperature)
             # By a logit, a logprob changes by [is the target] - p, and the entropy by -p * (log p + entropy).
             pull = by_logprob_K[rows, None] / ctx.temperature

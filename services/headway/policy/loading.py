@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 
 from headway.episodes.group import Segment
 from headway.errors import BadInputError
@@ -24,6 +24,12 @@ log = logging.getLogger(__name__)
 # product and nothing more. In other models one of those may fail silently, so each entry has a parity test.
 FAST_MODELS = frozenset({"gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qwen3"})
 _PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
+
+
+def hardware_for(folder: Path, precision: str) -> Hardware:
+    # GPT-2's logits lie around -100, where bfloat16 has steps of a half.
+    needs_float32 = PreTrainedConfig.get_config_dict(folder)[0].get("model_type") == "gpt2"
+    return Hardware.detect("float32" if precision == "auto" and needs_float32 else precision)
 
 
 def load_policy(folder: Path, hardware: Hardware, weights_dtype: torch.dtype) -> Policy:

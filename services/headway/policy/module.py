@@ -38,6 +38,14 @@ class Policy(nn.Module):
         head: nn.Linear = self.model.get_output_embeddings()
         return head
 
+    @property
+    def key_width(self) -> int:
+        """The numbers in one token's keys, in one layer."""
+        config = self.model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        return int((getattr(config, "num_key_value_heads", None) or heads) * head_size)
+
     def hidden_states(self, ids_T: Tensor, positions_T: Tensor, attention: Attention) -> Tensor:
         """The fast path, up to the head."""
         output = self.model.base_model(

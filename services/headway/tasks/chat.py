@@ -1,5 +1,6 @@
 """From a row's prompt to token ids, and from sampled ids to text."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from os.path import commonprefix
@@ -15,6 +16,7 @@ from headway.errors import BadInputError
 from headway.tasks.data import Prompt
 
 _QUESTION, _REPLY = "\ue000question", "\ue000reply"
+_FIRST_MARK = re.compile(r"<[^>]*>|\[[^\]]*\]|\S+")
 
 
 class Chat:
@@ -84,15 +86,16 @@ class Chat:
         question = {"role": "user", "content": _QUESTION}
         asked = self._render([question])
         reply = {"role": "assistant", "content": _REPLY}
-        answered = self._tokenizer.apply_chat_template([question, reply], tokenize=False)
+        # Not the last turn, to which some templates add a reasoning block that rendered text may or may not have.
+        answered = self._render([question, reply, question])
         tails = [text.partition(_QUESTION)[2] for text in (asked, answered)]
         self._handover = commonprefix(tails).strip()  # noqa: RUF071 - these are not paths.
         self._template_bos = self._bos if asked.startswith(self._bos) else ""
         openings = [asked]
         with suppress(TemplateError):  # Some templates have no system role.
             openings.append(self._render([{"role": "system", "content": _QUESTION}, question]))
-        heads = [text.partition(_QUESTION)[0].removeprefix(self._bos).split() for text in openings]
-        self._openers = tuple(head[0] for head in heads if head)
+        marks = [_FIRST_MARK.search(text.partition(_QUESTION)[0].removeprefix(self._bos)) for text in openings]
+        self._openers = tuple(mark[0] for mark in marks if mark)
 
     def _is_rendered(self, text: str) -> bool:
         opens = (

@@ -126,7 +126,8 @@ class Learner:
         if not observed.fresh_K.any():
             return
         gap = observed.log_ratio_K[observed.fresh_K].abs().mean().item()
-        if gap > _AGREEMENT[self.policy.hardware.dtype]:
+        # Rounding has outliers, so the mean of a handful of tokens gets more room.
+        if gap > _AGREEMENT[self.policy.hardware.dtype] * max(1, 4 / math.sqrt(observed.fresh_K.sum())):
             raise RunFailedError(
                 f"the engine and the trainer disagree: with the same weights, their logprobs differ by {gap:.3g} on "
                 "average, so the gradient would be wrong. If this is rounding, set model.precision to float32"

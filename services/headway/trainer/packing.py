@@ -18,6 +18,8 @@ class PackSize:
     """Groups are joined up to this many tokens. A larger pack is no faster for each token."""
     limit: int
     """A group is split only above this many, because each part computes the prompt again."""
+    context_cost: float = 0.0
+    """Each episode keeps a copy of its prompt's keys and values, at this share of a token for each token."""
 
     @classmethod
     def derive(cls, policy: Policy) -> Self:
@@ -26,37 +28,40 @@ class PackSize:
             return cls(1, 1)
         config, hardware = policy.model.config, policy.hardware
         inner = getattr(config, "intermediate_size", 4 * config.hidden_size)
-        # What a layer keeps for its backward pass, in float32, rounded up for the copies of a shared prompt.
-        bytes_per_token = 4 * config.num_hidden_layers * (16 * config.hidden_size + 4 * inner)
+        kept_by_a_layer = 16 * config.hidden_size + 4 * inner
+        bytes_per_token = 4 * config.num_hidden_layers * kept_by_a_layer
         free = hardware.free_bytes() - 4 * sum(weight.nbytes for weight in policy.parameters())
         limit = max(256, int(_SHARE_OF_FREE_MEMORY * free / bytes_per_token))
-        return cls(min(limit, _EFFICIENT_TOKENS[hardware.device.type]), limit)
+        return cls(min(limit, _EFFICIENT_TOKENS[hardware.device.type]), limit, 2 * policy.key_width / kept_by_a_layer)
 
 
 def split_into_packs(groups: Iterable[Sequence[Sample]], size: PackSize) -> Iterator[list[Sample]]:
     """An episode is never split: one that is over the limit by itself gets a pack of its own."""
     pack: list[Sample] = []
-    total = 0
-    for part, tokens in (piece for group in groups for piece in _parts(group, size.limit)):
+    total = 0.0
+    for part, tokens in (piece for group in groups for piece in _parts(group, size)):
         if pack and total + tokens > size.target:
             yield pack
-            pack, total = [], 0
+            pack, total = [], 0.0
         pack, total = pack + part, total + tokens
     if pack:
         yield pack
 
 
-def _parts(group: Sequence[Sample], limit: int) -> Iterator[tuple[list[Sample], int]]:
+def _parts(group: Sequence[Sample], size: PackSize) -> Iterator[tuple[list[Sample], float]]:
     part: list[Sample] = []
     segments: set[Segment] = set()
+    copies = 0.0
     for sample in group:
-        if part and _tokens(segments.union(sample.track.path)) > limit:
-            yield part, _tokens(segments)
-            part, segments = [], set()
+        copy = size.context_cost * _tokens(sample.track.path[:-1])
+        if part and _tokens(segments.union(sample.track.path)) + copies + copy > size.limit:
+            yield part, _tokens(segments) + copies
+            part, segments, copies = [], set(), 0.0
         part.append(sample)
+        copies += copy
         segments.update(sample.track.path)
     if part:
-        yield part, _tokens(segments)
+        yield part, _tokens(segments) + copies
 
 
 def _tokens(segments: Iterable[Segment]) -> int:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import torch
 
-from headway.policy.hardware import Hardware
-from headway.policy.loading import load_policy
+from headway.policy.loading import hardware_for, load_policy
 from headway.runtime.storage import RunStorage
 from headway.spec.models import Spec
 from headway.trainer.checkpoints import Position, restore, write_checkpoint
@@ -24,7 +23,7 @@ class TrainerState:
         self.storage.rebuild_logs()
         self.journal = Journal(output)
         checkpoint = output / self.storage.head.checkpoints[-1] if self.storage.head.checkpoints else None
-        hardware = Hardware.detect(spec.model.precision)
+        hardware = hardware_for(base_model, spec.model.precision)
         # In bfloat16, an update of 1e-6 to a weight near 1 would be rounded away.
         policy = load_policy(checkpoint / "model" if checkpoint else base_model, hardware, torch.float32)
         self.learner = Learner(policy, spec)

@@ -12,8 +12,7 @@ from typing import Self
 from torch import Tensor
 
 from headway.policy.cores import CoreShare
-from headway.policy.hardware import Hardware
-from headway.policy.loading import load_policy
+from headway.policy.loading import hardware_for, load_policy
 from headway.rollout.engines.interface import Answer, Request
 from headway.rollout.engines.job import Job
 from headway.rollout.engines.scheduler import Scheduler
@@ -30,7 +29,7 @@ class BuiltinEngine:
 
     @classmethod
     def load(cls, folder: Path, precision: str, cores_folder: Path | None = None) -> Self:
-        hardware = Hardware.detect(precision)
+        hardware = hardware_for(folder, precision)
         scheduler = Scheduler(load_policy(folder, hardware, hardware.dtype))
         return cls(scheduler, CoreShare(cores_folder if hardware.is_cpu else None))
 

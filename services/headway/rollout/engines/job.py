@@ -19,10 +19,6 @@ class Job:
         self.live = list(self.answers)
         self._random = np.random.default_rng(request.seed)
 
-    @property
-    def most_cached_tokens(self) -> int:
-        return len(self.request.prompt) + len(self.live) * self.request.max_tokens
-
     def next_uniforms(self) -> list[float]:
         """One for each live answer. They depend on the seed alone, not on what else is in the batch."""
         drawn = dict(zip(self.answers, self._random.random(len(self.answers)).tolist(), strict=True))
@@ -39,6 +35,9 @@ class Job:
 
 class Decoder(Protocol):
     """Runs the model and keeps its cache. Nothing is shared between jobs, so no job sees an older version's prefix."""
+
+    def most_cached_tokens(self, job: Job) -> int:
+        """What the job's cache comes to if every live answer runs to its limit."""
 
     def prefill(self, jobs: Sequence[Job]) -> Tensor:
         """Compute each prompt once. Return a row of logits for each job."""

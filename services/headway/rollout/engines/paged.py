@@ -27,6 +27,9 @@ class PagedDecoder:
         """On a CPU, attention's small products gain nothing from bfloat16."""
         return torch.float32 if policy.hardware.is_cpu else policy.hardware.dtype
 
+    def most_cached_tokens(self, job: Job) -> int:
+        return len(job.request.prompt) + len(job.live) * job.request.max_tokens
+
     def prefill(self, jobs: Sequence[Job]) -> Tensor:
         prompts = [job.request.prompt for job in jobs]
         slots: list[int] = []

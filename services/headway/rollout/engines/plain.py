@@ -28,6 +28,9 @@ class PlainDecoder:
         self._device = policy.hardware.device
         self._states: dict[Job, _State] = {}
 
+    def most_cached_tokens(self, job: Job) -> int:
+        return len(job.live) * (len(job.request.prompt) + job.request.max_tokens)
+
     def prefill(self, jobs: Sequence[Job]) -> Tensor:
         return torch.cat([self._prefill(job) for job in jobs])
 

@@ -10,6 +10,7 @@ from headway.errors import RunFailedError
 from headway.policy.head import log_distribution
 from headway.policy.module import Policy
 from headway.rollout.engines.job import Decoder, Job
+from headway.rollout.engines.packed_linear import pack_linear_layers
 from headway.rollout.engines.paged import PagedDecoder
 from headway.rollout.engines.plain import PlainDecoder
 
@@ -23,6 +24,7 @@ class Scheduler:
     def __init__(self, policy: Policy, cache_tokens: int | None = None) -> None:
         self.version = 0
         self._policy = policy
+        pack_linear_layers(policy)
         self._decoder: Decoder = PagedDecoder(policy) if policy.is_fast else PlainDecoder(policy)
         self._cache_tokens = cache_tokens or _cache_tokens(policy)
         self._waiting: deque[Job] = deque()
@@ -49,6 +51,7 @@ class Scheduler:
             raise RunFailedError(f"the engine's and trainer's weights differ in {sorted(ours.keys() ^ tensors.keys())}")
         for name, weight in ours.items():
             weight.copy_(tensors[name])
+        pack_linear_layers(self._policy)
         self.version = version
 
     @torch.inference_mode()
@@ -64,12 +67,12 @@ class Scheduler:
         """Take jobs in order. Room for their longest answers is set aside, so a job never has to give way."""
         device = self._policy.hardware.device.type
         rows = sum(len(job.live) for job in self._running)
-        cached = sum(job.most_cached_tokens for job in self._running)
+        cached = sum(map(self._decoder.most_cached_tokens, self._running))
         prefill = 0
         starting = []
         while self._waiting and rows < _MOST_ROWS[device] and prefill < _PREFILL_TOKENS[device]:
             job = self._waiting[0]
-            cached += job.most_cached_tokens
+            cached += self._decoder.most_cached_tokens(job)
             if self._running and cached > self._cache_tokens:
                 break
             rows, prefill = rows + len(job.live), prefill + len(job.request.prompt)
@@ -108,10 +111,6 @@ def pick(logprobs_SV: Tensor, uniforms_S1: Tensor) -> Tensor:
 
 
 def _cache_tokens(policy: Policy) -> int:
-    config = policy.model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = (getattr(config, "num_key_value_heads", None) or heads) * (
-        getattr(config, "head_dim", None) or config.hidden_size // heads
-    )
-    bytes_per_token = 2 * config.num_hidden_layers * width * PagedDecoder.cache_dtype(policy).itemsize
+    layers = policy.model.config.get_text_config().num_hidden_layers
+    bytes_per_token = 2 * layers * policy.key_width * PagedDecoder.cache_dtype(policy).itemsize
     return int(_CACHE_SHARE_OF_FREE_MEMORY * policy.hardware.free_bytes() / bytes_per_token)
