@@ -70,9 +70,10 @@ def test_messages_need_a_chat_template(tmp_path):
     assert_refused(headway("run", run, "--output", tmp_path / "out"), "has no chat template")
 
 
-def test_a_redis_that_is_not_there(tmp_path, tiny_model):
-    run = write_run(tmp_path, tiny_model(), redis={"url": f"unix://:hunter2@{tmp_path}/absent"})
-    assert_refused(result := headway("run", run, "--output", tmp_path / "out"), "cannot use the server at redis.url")
+@pytest.mark.parametrize("url", ["unix://:hunter2@{}/absent", "unix://{}/absent?hunter2=1", "redis://:hunter2/x@h"])
+def test_a_redis_url_that_does_not_work_is_refused_without_its_password(tmp_path, tiny_model, url):
+    run = write_run(tmp_path, tiny_model(), redis={"url": url.format(tmp_path)})
+    assert_refused(result := headway("run", run, "--output", tmp_path / "out"), "redis.url")
     assert "hunter2" not in result.stderr
 
 

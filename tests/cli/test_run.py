@@ -137,6 +137,8 @@ def test_each_way_of_stopping_resumes_with_each_step_and_draw_once(tmp_path, tin
             assert "another `headway run` is using" in headway("run", run, "--output", out).stderr
             children = psutil.Process(launcher.pid).children(recursive=True)
             scratch = Path(psutil.Process(services(out)["trainer"]["pid"]).environ()["HEADWAY_FILE"]).parent
+            if number == signal.SIGTERM:  # The reader of a pipe often goes first, as `tee` does.
+                launcher.stderr.close()
             os.killpg(launcher.pid, number)
             assert launcher.wait() == status
             wait_until(lambda children=children: all(map(is_gone, children)), 10)
@@ -145,7 +147,7 @@ def test_each_way_of_stopping_resumes_with_each_step_and_draw_once(tmp_path, tin
                 result = json.loads((out / "result.json").read_text())
                 assert result["outcome"] == "stopped"
                 assert result["step"] == len(lines(out / "metrics.jsonl")) >= saved + 3
-                assert "Traceback" not in launcher.stderr.read()
+                assert launcher.stderr.closed or "Traceback" not in launcher.stderr.read()
                 saved = result["step"]
 
     (tmp_path / "hold_at").write_text("1000")
@@ -200,6 +202,18 @@ def test_several_replicas_on_the_users_own_redis_which_is_emptied_midway(tmp_pat
     assert launcher.returncode == 0, messages
     assert_each_step_and_draw_once(out, 20)
     assert client.keys() == [b"theirs"]
+
+
+def test_a_checkpoint_that_cannot_be_written_on_ctrl_c_is_a_failure(tmp_path, tiny_model):
+    run, out = write_run(tmp_path, tiny_model(), rewards=GATED, steps=9), tmp_path / "out"
+    (tmp_path / "hold_at").write_text("1")
+    with running(run, "--output", out) as launcher:
+        wait_for_step(launcher, out, 1)
+        (out / "checkpoints").write_text("in the way")
+        launcher.send_signal(signal.SIGINT)
+        _, messages = launcher.communicate()
+    assert launcher.returncode == 1
+    assert "cannot write the checkpoint" in messages
 
 
 def test_a_terminal_gets_the_live_view(tmp_path, tiny_model):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from headway.controller.incarnation import Incarnation
+from headway.controller.incarnation import Incarnation, Rows
 from headway.wire.episodes_pb2 import Attempt, Failure, Ref
 from tests.support.specs import SYNCHRONOUS, make_spec
 
@@ -17,7 +17,7 @@ class Clock:
 def start(size=4, gap=2, ratio=1.0, version=0, cursor="", rows=100, clock=None, **settings):
     adaptive = {"maxVersionGap": gap, "minAsyncRatio": ratio, "maxAsyncRatio": ratio}
     spec = make_spec(**{"algorithm": {"promptsPerStep": size}, "adaptiveAsync": adaptive} | settings)
-    controller = Incarnation(spec, rows, version, cursor, clock or Clock())
+    controller = Incarnation(spec, Rows(rows, f"{rows} rows"), version, cursor, clock or Clock())
     controller.replica_holds(0, version)
     return controller
 
@@ -136,9 +136,11 @@ def test_silence_ends_the_run_and_names_the_stage(generated, cause):
     assert cause in controller.diagnosis.fatal
 
 
-def test_a_long_training_step_is_no_stall():
+def test_a_long_save_or_training_step_is_no_stall():
     controller = start(clock=(clock := Clock()), stallSeconds=30)
     score(controller, controller.grant_leases())
+    clock.now = 500
+    controller.tick()
     controller.next_batch()
     clock.now = 1000
     controller.tick()
@@ -186,3 +188,11 @@ def test_the_ratio_follows_measured_steps_only_and_survives_a_join():
         ratios.append(controller.ratio)
     assert 0.1 < ratios[0] == ratios[1] < ratios[2] == ratios[3]
     assert start(adaptiveAsync={}, version=4, cursor=batch.cursor_json).ratio == ratios[3]
+
+
+def test_a_cursor_is_not_applied_to_other_data():
+    controller = start()
+    score(controller, controller.grant_leases())
+    cursor = train(controller).cursor_json
+    assert start(version=1, cursor=cursor).diagnosis.fatal is None
+    assert "data file has changed" in start(version=1, cursor=cursor, rows=101).diagnosis.fatal

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from headway.controller import incarnation
-from headway.controller.incarnation import Incarnation
+from headway.controller.incarnation import Incarnation, Rows
 from headway.controller.ledger import Stage
 from headway.wire.episodes_pb2 import Attempt, Failure, Ref
 from tests.support.specs import SYNCHRONOUS, make_spec
@@ -38,7 +38,7 @@ class Simulation:
         heapq.heappush(self.events, (self.now + delay, next(self.order), event))
 
     def join(self):
-        self.controller = Incarnation(self.spec, 50, self.step, self.cursor, lambda: self.now)
+        self.controller = Incarnation(self.spec, Rows(50, "data"), self.step, self.cursor, lambda: self.now)
         self.events, self.versions, self.training = [], {}, False
         for _ in range(self.replica_count):
             self.add_replica()

@@ -33,7 +33,11 @@ def test_logs_are_rebuilt_from_commits_alone_and_outlive_their_checkpoints(tmp_p
     (first.folder / "metrics.jsonl").write_text("1\n2\n3\n4\n")
     second = claimed(first.folder)
     second.rebuild_logs()
+    (first.folder / "model").mkdir()
+    (first.folder / "model" / "README.md").write_text("the user's")
     second.publish_model()
+    assert (first.folder / "model" / "README.md").exists()
+    assert (first.folder / "model" / "weights").stat().st_nlink == 1
     assert (first.folder / "metrics.jsonl").read_text() == "1\n2\n3\n"
     assert (first.folder / "model" / "weights").read_text() == "step 3"
     assert checkpoints(second) == ["step-000002-owner-1", "step-000003-owner-1"]

@@ -12,7 +12,6 @@ from pathlib import Path
 from headway.runtime.processes import ProcessGroup
 
 _DEFAULT_ENVIRONMENT = {
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "GRPC_VERBOSITY": "ERROR",
     # By default glibc hands each large tensor back to the kernel, and the next one is faulted in again, page by page.
@@ -29,7 +28,7 @@ class Child:
         self.name = name
         self.log = logs / f"{name}.log"
         self.deaths = 0
-        """Since the last finished step."""
+        """Since the run last got further than it had been."""
         self.process: subprocess.Popen[bytes]
         self._command = command
         self._group = group

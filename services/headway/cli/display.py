@@ -1,11 +1,12 @@
 """What `headway run` shows: a live view on a terminal, and one plain line for each step in a pipe."""
 
+import os
 import sys
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
-from typing import Self
+from typing import Self, TextIO
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -17,6 +18,20 @@ from rich.text import Text
 from headway.cli.progress import Pace, Step
 
 _BARS = "▁▂▃▄▅▆▇█"
+
+
+@contextmanager
+def _reader_may_leave(stream: TextIO) -> Iterator[None]:
+    """A reader that leaves, as `head` or a closed terminal does, must not disturb the run or its exit status."""
+    try:
+        yield
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def write_line(line: str, stream: TextIO) -> None:
+    with _reader_may_leave(stream):
+        print(line, file=stream, flush=True)
 
 
 class Display:
@@ -38,21 +53,21 @@ class Display:
 
     def __exit__(self, *exception: object) -> None:
         if self._live:
-            with suppress(OSError):  # The terminal may be gone.
+            with _reader_may_leave(sys.stdout):
                 self.waiting_for(())
                 self._live.stop()
 
     def say(self, message: str) -> None:
-        with suppress(OSError):
-            if self._live:
+        if self._live:
+            with _reader_may_leave(sys.stdout):
                 self._live.console.print(message, soft_wrap=True)
-            else:
-                print(message, file=sys.stderr, flush=True)
+        else:
+            write_line(message, sys.stderr)
 
     def waiting_for(self, services: Sequence[str]) -> None:
         changed, self._loading = services != self._loading, services
-        if self._live and (changed or services):
-            self._live.update(self._view(), refresh=True)
+        if changed or services:
+            self._redraw()
 
     def show(self, step: Step) -> None:
         self._done = step["step"]
@@ -69,11 +84,15 @@ class Display:
         if self._live:
             if troubles:
                 self.say(f"step {self._done}: {', '.join(troubles)}")
-            self._live.update(self._view(), refresh=True)
+            self._redraw()
             return
         figures = [f"{name} {value}" for name, value in self._figures.items()]
-        with suppress(BrokenPipeError):  # A reader that leaves, as `head` does, is no reason to stop training.
-            print("  ".join([f"step {self._done}/{self._steps}", *figures, *troubles]), flush=True)
+        write_line("  ".join([f"step {self._done}/{self._steps}", *figures, *troubles]), sys.stdout)
+
+    def _redraw(self) -> None:
+        if self._live:
+            with _reader_may_leave(sys.stdout):
+                self._live.update(self._view(), refresh=True)
 
     def _view(self) -> RenderableType:
         bar = Table.grid(padding=(0, 2))

@@ -27,7 +27,9 @@ def check_redis(url: str) -> None:
     try:
         with redis.Redis.from_url(url, protocol=2, socket_connect_timeout=5, socket_timeout=5, retry=None) as client:
             client.ping()
-    except (redis.RedisError, ValueError) as error:  # The URL may hold a password, so it is not shown.
+    except (TypeError, ValueError):  # These errors quote parts of the URL, which may be parts of a password.
+        raise BadInputError("redis.url is not valid; check its options, and percent-encode its password") from None
+    except redis.RedisError as error:
         raise BadInputError(f"cannot use the server at redis.url: {error}") from None
 
 
@@ -35,6 +37,7 @@ class Launcher:
     def __init__(self, run: TrainingRun, output: Path, model_folder: Path, say: Callable[[str], None]) -> None:
         self._output = output
         self._say = say
+        self._furthest_step = 0
         self._own_redis = run.spec.redis.url
         self._run_id = secrets.token_hex(8)
         # mkdtemp's folder is for this user alone, and every socket is in it.
@@ -81,9 +84,12 @@ class Launcher:
         """The services that are not ready yet."""
         return [service.name for service in self._services if not service.is_ready()]
 
-    def step_finished(self) -> None:
-        for child in self._children:
-            child.deaths = 0
+    def step_finished(self, step: int) -> None:
+        """A step that is done again after a restart does not show that the fault has gone."""
+        if step > self._furthest_step:
+            self._furthest_step = step
+            for child in self._children:
+                child.deaths = 0
 
     def trainer_has_ended(self) -> bool:
         return self._trainer.process.poll() is not None
@@ -100,7 +106,7 @@ class Launcher:
             child.deaths += 1
             if child.deaths > _MOST_RESTARTS_WITHOUT_A_STEP:
                 raise RunFailedError(
-                    f"{child.name} died {child.deaths} times with no step in between (see {child.log}): {child.cause()}"
+                    f"{child.name} died {child.deaths} times without a new step (see {child.log}): {child.cause()}"
                 )
             self._say(f"Restarting {child.name}: {child.cause().splitlines()[-1]}")
             child.start()
@@ -114,6 +120,12 @@ class Launcher:
             self._trainer.process.kill()
         for service in self._services[1:]:
             service.process.kill()
+
+    def failure_to_save(self) -> RunFailedError | None:
+        status = self._trainer.process.poll()
+        if status is None or status == 0 or not self._trainer.is_ready():
+            return None
+        return RunFailedError(f"the trainer did not save: {self._trainer.cause()}")
 
     def _list_children(self) -> None:
         listing: dict[str, dict[str, object]] = {child.name: {"pid": child.process.pid} for child in self._children}

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from headway.errors import BadInputError
+from headway.errors import BadInputError, RunError
 
 app = typer.Typer(
     help="Asynchronous reinforcement learning for language models.",
@@ -35,17 +35,19 @@ class Role(StrEnum):
 
 
 @contextmanager
-def _refusing_bad_input() -> Iterator[None]:
+def _reporting_errors() -> Iterator[None]:
     try:
         yield
-    except BadInputError as error:
+    except RunError as error:
         print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(error.exit_status) from None
+        raise typer.Exit(error.exit_status if isinstance(error, BadInputError) else 1) from None
 
 
 @app.callback()
 def _set_defaults() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 @app.command()
@@ -57,7 +59,7 @@ def run(
     """Train on this machine. With the same run folder again, it resumes."""
     from headway.cli.run import run_locally
 
-    with _refusing_bad_input():
+    with _reporting_errors():
         raise typer.Exit(run_locally(file, output, overrides or []))
 
 
@@ -67,7 +69,7 @@ def validate(file: RunFile, overrides: Overrides = None) -> None:
     from headway.cli.preflight import check_run
     from headway.spec.load import load_run
 
-    with _refusing_bad_input():
+    with _reporting_errors():
         training_run = load_run(file, overrides or [])
         data = check_run(training_run.spec)
     spec = training_run.spec
@@ -110,7 +112,7 @@ def service(
     from headway.runtime.service import Service, host
     from headway.spec.load import load_run
 
-    with _refusing_bad_input():
+    with _reporting_errors():
         spec = load_run(file).spec
     hosted = Service(role, spec, run_id, output, redis, controller, trainer, model, cores)
     status = asyncio.new_event_loop().run_until_complete(host(hosted, http, termination_log))

@@ -4,11 +4,12 @@ import asyncio
 import subprocess
 import sys
 
+from headway.errors import BadInputError
 from headway.reward.scorer import Scorer
 from headway.rollout.engines import ENGINES
 from headway.spec.models import Spec
 from headway.tasks.data import Dataset
-from headway.tasks.model_files import check_model
+from headway.tasks.model_files import check_model, has_chat_template
 from headway.trainer.algorithms import build_algorithm
 
 
@@ -18,6 +19,8 @@ def check_run(spec: Spec) -> Dataset:
     data = Dataset(spec.data.train)
     asyncio.run(_load_rewards(spec, data))
     check_model(spec.model)
+    if data.has_messages and not has_chat_template(spec.model):
+        raise BadInputError(f"the data's prompts are messages, but {spec.model.name} has no chat template")
     if spec.algorithm.group_size == 1:
         print(
             "warning: with algorithm.groupSize 1, no answer has another to beat, so nothing is learned", file=sys.stderr

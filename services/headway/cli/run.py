@@ -4,10 +4,10 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
-from headway.cli.display import Display
+from headway.cli.display import Display, write_line
 from headway.cli.launcher import Launcher, check_redis
 from headway.cli.preflight import check_run
 from headway.cli.progress import StepFeed
@@ -16,7 +16,7 @@ from headway.errors import BadInputError, RunError
 from headway.runtime.storage import RunStorage
 from headway.spec.load import load_run
 from headway.spec.models import TrainingRun
-from headway.tasks.model_files import fetch_model, has_chat_template
+from headway.tasks.model_files import fetch_model
 
 _POLL_SECONDS = 0.1
 
@@ -38,9 +38,7 @@ def run_locally(file: Path, output: Path | None, overrides: Sequence[str]) -> in
             return 0
         if spec.redis.url:
             check_redis(spec.redis.url)
-        model_folder = _download(run)
-        if data.has_messages and not has_chat_template(model_folder):
-            raise BadInputError(f"the data's prompts are messages, but {spec.model.name} has no chat template")
+        model_folder = fetch_model(spec.model)
         del data
 
         storage.clear_result()
@@ -49,14 +47,6 @@ def run_locally(file: Path, output: Path | None, overrides: Sequence[str]) -> in
             display.say(f"Resuming after step {done}, in {output}" if done else f"Loading {spec.model.name}")
             failure = _supervise(run, output, model_folder, display, signals)
         return _conclude(RunStorage(output), failure, signals)
-
-
-def _download(run: TrainingRun) -> Path:
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    if not sys.stderr.isatty():
-        disable_progress_bars()
-    return fetch_model(run.spec.model)
 
 
 def _catch_signals() -> list[int]:
@@ -75,17 +65,15 @@ def _supervise(run: TrainingRun, output: Path, model: Path, display: Display, si
     def follow() -> None:
         time.sleep(_POLL_SECONDS)
         for step in feed.poll():
-            launcher.step_finished()
-            with suppress(OSError):  # When the terminal closes, SIGHUP stops the run, after a checkpoint.
-                display.show(step)
+            launcher.step_finished(step["step"])
+            display.show(step)
 
     failure = None
     with closing(StepFeed(output / "metrics.jsonl")) as feed, Launcher(run, output, model, display.say) as launcher:
         try:
             while not finished() and not signals:
                 launcher.restart_the_dead(finished)
-                with suppress(OSError):
-                    display.waiting_for(launcher.loading())
+                display.waiting_for(launcher.loading())
                 follow()
         except RunError as error:
             failure = error
@@ -98,6 +86,7 @@ def _supervise(run: TrainingRun, output: Path, model: Path, display: Display, si
             heard = signals.count(signal.SIGINT)
             while not launcher.trainer_has_ended() and signals.count(signal.SIGINT) == heard:
                 follow()
+            failure = failure or launcher.failure_to_save()
         follow()
     return failure
 
@@ -115,6 +104,5 @@ def _conclude(storage: RunStorage, failure: RunError | None, signals: list[int])
         message, status = (
             (f"The run failed: {failure}\n{saved}", 1) if failure else (f"Stopped. {saved}", 128 + signals[0])
         )
-    with suppress(OSError):
-        print(message, file=sys.stderr if status else sys.stdout, flush=True)
+    write_line(message, sys.stderr if status else sys.stdout)
     return status

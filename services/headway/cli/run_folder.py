@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,8 +25,7 @@ def take_run_folder(folder: Path, spec: Spec, data: Dataset) -> Iterator[RunStor
     except OSError as error:
         raise BadInputError(f"cannot use {folder} as the run folder: {error.strerror}") from None
     try:
-        if not os.access(folder, os.W_OK):
-            raise BadInputError(f"cannot use {folder} as the run folder: it is not writable")
+        _check_writable(folder)
         try:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -35,6 +35,16 @@ def take_run_folder(folder: Path, spec: Spec, data: Dataset) -> Iterator[RunStor
         yield storage
     finally:
         os.close(handle)
+
+
+def _check_writable(folder: Path) -> None:
+    """Commits are create-if-absent, which a local store does with a hard link."""
+    try:
+        with tempfile.TemporaryDirectory(dir=folder) as probe:
+            Path(probe, "file").touch()
+            Path(probe, "link").hardlink_to(Path(probe, "file"))
+    except OSError as error:
+        raise BadInputError(f"the run folder {folder} must allow files and hard links: {error.strerror}") from None
 
 
 def _identity(spec: Spec, data: Dataset) -> dict[str, Any]:

@@ -19,6 +19,14 @@ from headway.wire.episodes_pb2 import Attempt, Ref
 _FIRST_CURSOR = '{"next_draw": 0, "unsettled": [], "pid": {}}'
 
 
+@dataclass(frozen=True)
+class Rows:
+    """What the meaning of a draw's number depends on, besides the seed."""
+
+    count: int
+    fingerprint: str
+
+
 @dataclass
 class _Replica:
     version: int
@@ -27,14 +35,16 @@ class _Replica:
 
 
 class Incarnation:
-    def __init__(self, spec: Spec, rows: int, version: int, cursor_json: str, clock: Callable[[], float]) -> None:
+    def __init__(self, spec: Spec, data: Rows, version: int, cursor_json: str, clock: Callable[[], float]) -> None:
         cursor = json.loads(cursor_json or _FIRST_CURSOR)
         self.version = version
         """The number of finished steps."""
         self.ledger = Ledger(cursor["next_draw"], cursor["unsettled"])
-        self.diagnosis = Diagnosis(rows, spec.stall_seconds, clock())
+        self.diagnosis = Diagnosis(data.count, spec.stall_seconds, clock())
+        if cursor.get("data", data.fingerprint) != data.fingerprint:
+            self.diagnosis.fatal = "the data file has changed since the run began; put the original back to resume"
         self._spec = spec
-        self._rows = rows
+        self._data = data
         self._clock = clock
         self._pid = Pid(**cursor["pid"])
         self._replicas: dict[int, _Replica] = {}
@@ -50,7 +60,7 @@ class Incarnation:
         return len(self.ledger) + (len(self._in_training.refs) if self._in_training else 0)
 
     def locate(self, draw: Draw) -> tuple[int, int]:
-        return locate_draw(draw.number, self._rows, self._spec.seed)
+        return locate_draw(draw.number, self._data.count, self._spec.seed)
 
     # The rollout side.
 
@@ -136,6 +146,7 @@ class Incarnation:
                 "next_draw": self.ledger.next_draw,
                 "unsettled": self.ledger.unsettled(),
                 "pid": asdict(self._pid),
+                "data": self._data.fingerprint,
             }
             self._in_training = Batch(
                 refs=refs, settled=self._settled, cursor_json=json.dumps(cursor), async_ratio=self.ratio
@@ -160,7 +171,9 @@ class Incarnation:
             if now - draw.renewed_at > self._spec.stall_seconds / 3:
                 draw.stage = Stage.LAPSED
                 self._replicas[draw.replica].suspect = True
-        if not self._in_training and self.version < self._spec.steps:
+        # With a batch out or ready, it is the trainer's turn, and a step or a save may take any time.
+        trainers_turn = self._in_training or compose(self.ledger, self._spec.algorithm.prompts_per_step, self.version)
+        if not trainers_turn and self.version < self._spec.steps:
             self.diagnosis.check_for_stall(self.ledger, len(self._replicas), now)
 
     def _version_of(self, replica: int) -> int:

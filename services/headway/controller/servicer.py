@@ -14,7 +14,7 @@ import grpc
 from google.protobuf.empty_pb2 import Empty
 
 from headway.controller import metrics
-from headway.controller.incarnation import Incarnation
+from headway.controller.incarnation import Incarnation, Rows
 from headway.controller.ledger import Draw, Stage
 from headway.episodes.staleness import staleness
 from headway.errors import RunFailedError
@@ -39,6 +39,7 @@ class Controller(ControllerServicer):
         self._spec = spec
         self._run_id = run_id
         self._data = data
+        self._rows = Rows(len(data), data.fingerprint())
         self._exchange = exchange
         self._joined = wire.JoinRequest()
         self._now: Incarnation | None = None
@@ -56,7 +57,7 @@ class Controller(ControllerServicer):
             self._now, self._joined = None, request
             await self._exchange.reset()
             version = request.weights.version
-            self._now = Incarnation(self._spec, len(self._data), version, request.cursor_json, time.monotonic)
+            self._now = Incarnation(self._spec, self._rows, version, request.cursor_json, time.monotonic)
         log.info("incarnation %d.%d starts after step %d", *_order(request.weights), version)
         metrics.JOINS.inc()
         self._dispatch(to_all=True)

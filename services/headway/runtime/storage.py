@@ -91,11 +91,11 @@ class RunStorage:
             self._store.put(log, b"".join(parts))
 
     def publish_model(self) -> None:
-        """Make the newest checkpoint's model the run's `model/`."""
+        """Make the newest checkpoint's model the run's `model/`. What a user has added there stays."""
         source = f"{self.head.checkpoints[-1]}/model"
-        self._delete_under("model")
         for path in self._paths_under(source):
-            self._store.copy(path, "model" + path.removeprefix(source))
+            # A local `copy` makes a hard link, through which an edit of the model would change the checkpoint.
+            self._store.put("model" + path.removeprefix(source), self.folder / path)
 
     def read_json(self, path: str) -> Any:
         try:

@@ -4,11 +4,11 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from headway.errors import BadInputError
+from headway.errors import BadInputError, RunFailedError
 from headway.spec.models import Model
 
 COMPANION_FILES = (
@@ -54,9 +54,11 @@ def fetch_model(model: Model) -> Path:
     return folder
 
 
-def has_chat_template(folder: Path) -> bool:
-    config = folder / "tokenizer_config.json"
-    return any(folder.glob("chat_template.*")) or (config.exists() and bool(_read_json(config).get("chat_template")))
+def has_chat_template(model: Model) -> bool:
+    config = _small_file(model, "tokenizer_config.json")
+    if config and _read_json(config).get("chat_template"):
+        return True
+    return any(_small_file(model, name) for name in ("chat_template.jinja", "chat_template.json"))
 
 
 def fingerprint(model: Model) -> str:
@@ -70,6 +72,16 @@ def fingerprint(model: Model) -> str:
             file.seek(-min(span, path.stat().st_size), os.SEEK_END)
             digest.update(file.read(span))
     return digest.hexdigest()
+
+
+def _small_file(model: Model, name: str) -> Path | None:
+    if Path(model.name).is_absolute():
+        return path if (path := Path(model.name, name)).exists() else None
+    from huggingface_hub import errors, hf_hub_download
+
+    with _asking_the_hub(model), suppress(errors.EntryNotFoundError):
+        return Path(hf_hub_download(model.name, name, revision=model.revision))
+    return None
 
 
 @contextmanager
@@ -92,6 +104,8 @@ def _asking_the_hub(model: Model) -> Iterator[None]:
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
         raise BadInputError(f"{unknown} the hub answered {status}; for a private model, set HF_TOKEN") from None
+    except Exception as error:  # A full disk or a lost connection; the hub's HTTP library differs between releases.
+        raise RunFailedError(f"cannot download the model '{model.name}': {error}") from error
 
 
 def _check_folder(folder: Path, name: str) -> None:

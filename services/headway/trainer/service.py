@@ -3,6 +3,9 @@
 import asyncio
 from functools import partial
 
+from grpc.aio import AioRpcError
+from redis import RedisError
+
 from headway.errors import RunFailedError
 from headway.policy.transfer import WeightServer
 from headway.runtime import rpc
@@ -11,7 +14,7 @@ from headway.runtime.storage import SupersededError
 from headway.tasks.model_files import fetch_model
 from headway.trainer.link import Link
 from headway.trainer.loop import TrainingLoop
-from headway.trainer.state import TrainerState
+from headway.trainer.state import SaveFailedError, TrainerState
 from headway.wire.weights_pb2_grpc import add_WeightsServicer_to_server
 
 
@@ -25,9 +28,9 @@ async def serve(service: Service) -> None:
     ):
         try:
             await TrainingLoop(service, state, Link(channel), weights).run()
-        except RunFailedError as error:
-            # A step that fails changes no weight, so the steps before it are worth keeping.
-            if not isinstance(error, SupersededError):
+        except (RunFailedError, RedisError, AioRpcError) as error:
+            # None of these can leave an update half made, so the steps before it are worth keeping.
+            if not isinstance(error, SupersededError | SaveFailedError):
                 await asyncio.to_thread(state.save)
             raise
     await asyncio.to_thread(state.save)

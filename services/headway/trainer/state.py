@@ -4,13 +4,20 @@ import shutil
 from pathlib import Path
 
 import torch
+from obstore.exceptions import BaseError as StoreError
+from safetensors import SafetensorError
 
+from headway.errors import RunFailedError
 from headway.policy.loading import hardware_for, load_policy
 from headway.runtime.storage import RunStorage
 from headway.spec.models import Spec
 from headway.trainer.checkpoints import Position, restore, write_checkpoint
 from headway.trainer.journal import Journal
 from headway.trainer.learner import Learner
+
+
+class SaveFailedError(RunFailedError):
+    """Most likely a full disk. The checkpoint before it is whole."""
 
 
 class TrainerState:
@@ -41,6 +48,8 @@ class TrainerState:
         try:
             write_checkpoint(staged, self.learner, self.position, self._base_model)
             self.storage.commit(self.position.step, staged, self.journal.take_uncommitted(), self._spec.checkpoint.keep)
+        except (OSError, SafetensorError, StoreError) as error:
+            raise SaveFailedError(f"cannot write the checkpoint of step {self.position.step}: {error}") from error
         finally:
             shutil.rmtree(staged, ignore_errors=True)
         shutil.rmtree(staging, ignore_errors=True)
