@@ -84,6 +84,10 @@ class Algorithm(Section):
     """Groups in each step's batch."""
     learning_rate: Annotated[float, Field(ge=0)] = 1e-6
     """AdamW's learning rate, which is constant."""
+    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """How much of AdamW's mean gradient carries over to the next step."""
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """The same for its mean squared gradient."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.0
     """AdamW's weight decay."""
     max_grad_norm: Positive = 1.0

@@ -37,7 +37,11 @@ class Learner:
         self._algorithm = build_algorithm(spec.algorithm)
         self._pack_size = pack_size or PackSize.derive(policy)
         self.optimizer = torch.optim.AdamW(
-            policy.parameters(), spec.algorithm.learning_rate, weight_decay=spec.algorithm.weight_decay, fused=True
+            policy.parameters(),
+            spec.algorithm.learning_rate,
+            betas=(spec.algorithm.adam_beta1, spec.algorithm.adam_beta2),
+            weight_decay=spec.algorithm.weight_decay,
+            fused=True,
         )
         self._bad_gradients = 0
 
