@@ -83,7 +83,9 @@ class Algorithm(Section):
     prompts_per_step: Count = 8
     """Groups in each step's batch."""
     learning_rate: Annotated[float, Field(ge=0)] = 1e-6
-    """AdamW's learning rate, which is constant."""
+    """AdamW's learning rate, once it is warmed up."""
+    warmup_steps: Annotated[StrictInt, Field(ge=0)] = 10
+    """The learning rate rises evenly over this many steps. Without that, Adam gives the first batches most weight."""
     adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """How much of AdamW's mean gradient carries over to the next step."""
     adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999

@@ -50,6 +50,9 @@ class Learner:
 
         `pace` is called many times in each forward and backward pass. If it raises, no weight has changed.
         """
+        settings = self._spec.algorithm
+        learning_rate = settings.learning_rate * min(1, (version + 1) / max(1, settings.warmup_steps))
+        self.optimizer.param_groups[0]["lr"] = learning_rate
         try:
             loss, observed = self.accumulate_gradient(batch, version, pace)
             if observed:
@@ -62,7 +65,7 @@ class Learner:
             "loss": loss,
             "grad_norm": norm,
             "update_skipped": not math.isfinite(norm),
-            "learning_rate": self._spec.algorithm.learning_rate,
+            "learning_rate": learning_rate,
         }
         return StepResult(metrics, drift)
 
