@@ -74,7 +74,8 @@ def test_logprobs_loss_and_gradients_match_plain_transformers(tiny_model, kind):
     expected = plain_grpo_loss(model, batch, 0.7)
     expected.backward()
 
-    learner = Learner(policy_of(tiny_model(kind)), make_spec(sampling={"temperature": 0.7}), ONE_PACK)
+    spec = make_spec(sampling={"temperature": 0.7}, algorithm={"correction": {"low": 0.5, "high": 2}})
+    learner = Learner(policy_of(tiny_model(kind)), spec, ONE_PACK)
     loss, observed = learner.accumulate_gradient(batch, version=1)
     with_advantage = np.concatenate([shifts[index] for index in (0, 1, 3, 5, 8, 9)])
     np.testing.assert_allclose(observed.log_ratio_K, -with_advantage, atol=2e-4)
@@ -182,6 +183,15 @@ def test_small_updates_add_up_even_for_a_bfloat16_model(tmp_path, tiny_model):
         weight.grad = torch.full_like(weight, 0.01)
         learner.update()
     assert 1 - weight[0].item() == pytest.approx(1e-4, rel=0.05)
+
+
+@pytest.mark.parametrize(("warmup", "version", "share"), [(10, 1, 0.2), (10, 9, 1), (10, 50, 1), (0, 1, 1)])
+def test_the_learning_rate_warms_up_by_the_step(tiny_model, warmup, version, share):
+    learner = Learner(policy_of(tiny_model()), make_spec(algorithm={"learningRate": 0.01, "warmupSteps": warmup}))
+    before, metrics = weights_of(learner), learner.step(simple_batch(tiny_model()), version).metrics
+    # Adam's first update moves a weight by the learning rate, whatever its gradient.
+    moved = max((weight - before[name]).abs().max().item() for name, weight in weights_of(learner).items())
+    assert (moved, metrics["learning_rate"]) == pytest.approx((0.01 * share, 0.01 * share), rel=1e-3)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

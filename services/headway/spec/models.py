@@ -69,9 +69,9 @@ class Reward(Section):
 class Correction(Section):
     name: Text = "masked"
     """How stale tokens are corrected for. `masked` weights each by its probability ratio, trainer over sampler."""
-    low: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    low: Annotated[float, Field(ge=0, lt=1)] = 0.125
     """A token whose ratio is under this gets no weight."""
-    high: Annotated[float, Field(gt=1)] = 2.0
+    high: Annotated[float, Field(gt=1)] = 8.0
     """A token whose ratio is over this gets no weight."""
 
 
