@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint generate
+.PHONY: install demo test test-cluster lint generate
 
 install: .venv/.installed
 
@@ -16,6 +16,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+test-cluster: install
+	scripts/test-cluster.sh
 
 lint: install
 	$(BIN)/ruff check .

@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_trains(tmp_path, tiny_model, source):
     copy = tmp_path / "copy"
-    shutil.copytree(ROOT / "services", copy / "services")
+    for folder in ("services", "operator"):
+        shutil.copytree(ROOT / folder, copy / folder)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, copy)
     if source == "wheel":

@@ -53,9 +53,11 @@ def is_gone(process):
         return True
 
 
-def assert_each_step_and_draw_once(output, steps, batch=4):
+def assert_each_step_and_draw_once(output, steps, batch=4, under_way=0):
+    """`under_way` draws may be missing: those in hand when the run was stopped or cut short."""
     assert [line["step"] for line in lines(output / "metrics.jsonl")] == list(range(1, steps + 1))
     groups = lines(output / "groups.jsonl")
-    assert sorted(group["draw"] for group in groups) == list(range(len(groups)))
+    draws = {group["draw"] for group in groups}
+    assert len(draws) == len(groups) and draws <= set(range(len(groups) + under_way))
     trained = [group["step"] for group in groups if group["outcome"] == "trained"]
     assert trained == [step for step in range(1, steps + 1) for _ in range(batch)]

@@ -181,7 +181,7 @@ def test_small_updates_add_up_even_for_a_bfloat16_model(tmp_path, tiny_model):
     assert weight[0] == 1
     for _ in range(100):
         weight.grad = torch.full_like(weight, 0.01)
-        learner.update()
+        learner.update(1e-6)
     assert 1 - weight[0].item() == pytest.approx(1e-4, rel=0.05)
 
 

@@ -9,16 +9,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from headway.runtime.environment import DEFAULT_ENVIRONMENT
+from headway.runtime.last_words import LastWords
 from headway.runtime.processes import ProcessGroup
-
-_DEFAULT_ENVIRONMENT = {
-    "TOKENIZERS_PARALLELISM": "false",
-    "GRPC_VERBOSITY": "ERROR",
-    # By default glibc hands each large tensor back to the kernel, and the next one is faulted in again, page by page.
-    "GLIBC_TUNABLES": ":".join(
-        f"glibc.malloc.{setting}" for setting in ("mmap_max=0", f"trim_threshold={1 << 36}", "arena_max=1", "hugetlb=1")
-    ),
-}
 
 
 class Child:
@@ -64,12 +57,11 @@ class ServiceChild(Child):
         self._ready = False
         self._termination_log.unlink(missing_ok=True)
         own = {"HEADWAY_HTTP": f"127.0.0.1:{self.port}", "HEADWAY_TERMINATION_LOG": str(self._termination_log)}
-        self._spawn({**_DEFAULT_ENVIRONMENT, **os.environ, **self._wiring, **own})
+        self._spawn({**DEFAULT_ENVIRONMENT, **os.environ, **self._wiring, **own})
 
     def cause(self) -> str:
-        if self._termination_log.exists():
-            return self._termination_log.read_text(encoding="utf-8").strip()
-        return super().cause()
+        written = self._termination_log.read_text(encoding="utf-8") if self._termination_log.exists() else ""
+        return LastWords.decode(written).cause or super().cause()
 
     def is_ready(self) -> bool:
         if not self._ready:

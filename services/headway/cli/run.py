@@ -1,10 +1,12 @@
 """`headway run`: check, download, launch, follow, and say how it ended."""
 
+import json
 import signal
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from headway.cli.display import Display, write_line
@@ -29,8 +31,7 @@ def run_locally(file: Path, output: Path | None, overrides: Sequence[str]) -> in
     with take_run_folder(output, spec, data) as storage:
         done = storage.head.step
         if done >= spec.steps:
-            result = storage.read_json("result.json")
-            if not result or result["outcome"] != "succeeded" or not (output / "model").is_dir():
+            if not _has_succeeded(output) or not (output / "model").is_dir():
                 storage.rebuild_logs()
                 storage.publish_model()
                 storage.write_result("succeeded")
@@ -46,7 +47,12 @@ def run_locally(file: Path, output: Path | None, overrides: Sequence[str]) -> in
         with Display(spec.steps, done) as display:
             display.say(f"Resuming after step {done}, in {output}" if done else f"Loading {spec.model.name}")
             failure = _supervise(run, output, model_folder, display, signals)
-        return _conclude(RunStorage(output), failure, signals)
+        return _conclude(output, failure, signals)
+
+
+def _has_succeeded(folder: Path) -> bool:
+    result = folder / "result.json"
+    return result.exists() and json.loads(result.read_bytes())["outcome"] == "succeeded"
 
 
 def _catch_signals() -> list[int]:
@@ -59,8 +65,7 @@ def _catch_signals() -> list[int]:
 
 
 def _supervise(run: TrainingRun, output: Path, model: Path, display: Display, signals: list[int]) -> RunError | None:
-    def finished() -> bool:
-        return (output / "result.json").exists()
+    finished = partial(_has_succeeded, output)
 
     def follow() -> None:
         time.sleep(_POLL_SECONDS)
@@ -91,9 +96,10 @@ def _supervise(run: TrainingRun, output: Path, model: Path, display: Display, si
     return failure
 
 
-def _conclude(storage: RunStorage, failure: RunError | None, signals: list[int]) -> int:
-    folder, step = storage.folder, storage.head.step
-    if storage.read_json("result.json"):
+def _conclude(folder: Path, failure: RunError | None, signals: list[int]) -> int:
+    storage = RunStorage(folder)
+    step = storage.head.step
+    if _has_succeeded(folder):
         message, status = f"Finished {step} steps. The model is in {folder / 'model'}", 0
     else:
         storage.rebuild_logs()

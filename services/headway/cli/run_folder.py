@@ -6,15 +6,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from headway.errors import BadInputError
-from headway.runtime.storage import LOGS, RunStorage, check_format
+from headway.runtime.storage import RunStorage
 from headway.spec.models import Spec
 from headway.tasks.data import Dataset
-from headway.tasks.model_files import fingerprint
-
-_OURS = (*LOGS, "checkpoints", "history", "model", "result.json", "run.json", "services.json", ".staging")
+from headway.tasks.identity import check_same_run
 
 
 @contextmanager
@@ -31,7 +28,7 @@ def take_run_folder(folder: Path, spec: Spec, data: Dataset) -> Iterator[RunStor
         except BlockingIOError:
             raise BadInputError(f"another `headway run` is using {folder}") from None
         storage = RunStorage(folder)
-        _check_same_run(storage, _identity(spec, data))
+        check_same_run(storage, spec, data, "change --output")
         yield storage
     finally:
         os.close(handle)
@@ -45,27 +42,3 @@ def _check_writable(folder: Path) -> None:
             Path(probe, "link").hardlink_to(Path(probe, "file"))
     except OSError as error:
         raise BadInputError(f"the run folder {folder} must allow files and hard links: {error.strerror}") from None
-
-
-def _identity(spec: Spec, data: Dataset) -> dict[str, Any]:
-    """What a checkpoint's weights, optimizer state and draw numbers depend on."""
-    algorithm = {f"algorithm.{key}": value for key, value in spec.algorithm.model_dump().items()}
-    return {"model": fingerprint(spec.model), "data.train": data.fingerprint(), "seed": spec.seed, **algorithm}
-
-
-def _check_same_run(storage: RunStorage, identity: dict[str, Any]) -> None:
-    folder, stored = storage.folder, storage.read_json("run.json")
-    if not isinstance(stored, dict) or "identity" not in stored:
-        if found := [name for name in _OURS if (folder / name).exists()]:
-            raise BadInputError(
-                f"{folder} is not a run folder, and a run would replace its {found[0]}; change --output"
-            )
-    elif storage.head.checkpoints:
-        check_format(stored, str(folder))
-        if changed := [key for key, value in stored["identity"].items() if identity.get(key) != value]:
-            raise BadInputError(
-                f"{folder} holds a run with another {' and '.join(changed)}, so it cannot be resumed with this file; "
-                "change --output to start a new run"
-            )
-        return
-    storage.write_json("run.json", {"identity": identity})

@@ -43,7 +43,8 @@ class Incarnation:
         self.diagnosis = Diagnosis(data.count, spec.stall_seconds, clock())
         if cursor.get("data", data.fingerprint) != data.fingerprint:
             self.diagnosis.fatal = "the data file has changed since the run began; put the original back to resume"
-        self._spec = spec
+        self.spec = spec
+        """`steps` and `adaptiveAsync` may change at any time. A leased draw keeps the due version that it was given."""
         self._data = data
         self._clock = clock
         self._pid = Pid(**cursor["pid"])
@@ -53,14 +54,14 @@ class Incarnation:
 
     @property
     def ratio(self) -> float:
-        return self._pid.ratio(self._spec.adaptive_async)
+        return self._pid.ratio(self.spec.adaptive_async)
 
     @property
     def untrained(self) -> int:
         return len(self.ledger) + (len(self._in_training.refs) if self._in_training else 0)
 
     def locate(self, draw: Draw) -> tuple[int, int]:
-        return locate_draw(draw.number, self._data.count, self._spec.seed)
+        return locate_draw(draw.number, self._data.count, self.spec.seed)
 
     # The rollout side.
 
@@ -93,7 +94,7 @@ class Incarnation:
                 granted.append(draw)
         while (replica := choose(filter(self._admits, self._replicas))) is not None:
             version = self._version_of(replica)
-            due = version + self._spec.adaptive_async.max_version_gap
+            due = version + self.spec.adaptive_async.max_version_gap
             granted.append(self.ledger.lease_next(replica, version, due, now))
         return granted
 
@@ -137,7 +138,7 @@ class Incarnation:
 
     def next_batch(self) -> Batch | None:
         """The batch for the step that starts from `version`. It stays the same until that step is finished."""
-        size = self._spec.algorithm.prompts_per_step
+        size = self.spec.algorithm.prompts_per_step
         if not self._in_training and (draws := compose(self.ledger, size, self.version)):
             refs = [draw.ref for draw in draws if draw.ref]
             for draw, ref in zip(draws, refs, strict=True):
@@ -161,19 +162,19 @@ class Incarnation:
         batch, self._in_training, self.version = self._in_training, None, version
         self.diagnosis.progressed(self._clock())
         if staleness is not None:
-            self._pid = self._pid.after(staleness, self._spec.adaptive_async)
+            self._pid = self._pid.after(staleness, self.spec.adaptive_async)
         return list(batch.refs)
 
     def tick(self) -> None:
         """Let time pass: idle leases lapse, and a stall is noticed."""
         now = self._clock()
         for draw in self.ledger.at(Stage.LEASED):
-            if now - draw.renewed_at > self._spec.stall_seconds / 3:
+            if now - draw.renewed_at > self.spec.stall_seconds / 3:
                 draw.stage = Stage.LAPSED
                 self._replicas[draw.replica].suspect = True
         # With a batch out or ready, it is the trainer's turn, and a step or a save may take any time.
-        trainers_turn = self._in_training or compose(self.ledger, self._spec.algorithm.prompts_per_step, self.version)
-        if not trainers_turn and self.version < self._spec.steps:
+        trainers_turn = self._in_training or compose(self.ledger, self.spec.algorithm.prompts_per_step, self.version)
+        if not trainers_turn and self.version < self.spec.steps:
             self.diagnosis.check_for_stall(self.ledger, len(self._replicas), now)
 
     def _version_of(self, replica: int) -> int:
@@ -181,7 +182,7 @@ class Incarnation:
         return min(self._replicas[replica].version, self.version)
 
     def _admits(self, replica: int) -> bool:
-        return free_places(self._spec, self.ratio, self.untrained, self.version, self._version_of(replica)) > 0
+        return free_places(self.spec, self.ratio, self.untrained, self.version, self._version_of(replica)) > 0
 
     def _settle(self, draw: Draw, outcome: Outcome, ref: Ref) -> None:
         self.ledger.settle(draw)

@@ -6,6 +6,7 @@ from functools import partial
 from headway.controller.servicer import Controller
 from headway.runtime import rpc
 from headway.runtime.exchange import Exchange
+from headway.runtime.live import Live
 from headway.runtime.service import Service
 from headway.tasks.data import Dataset
 from headway.wire.control_pb2_grpc import add_ControllerServicer_to_server
@@ -15,6 +16,10 @@ async def serve(service: Service) -> None:
     data = await asyncio.to_thread(Dataset, service.spec.data.train)
     exchange = Exchange(service.redis_url, service.run_id)
     controller = Controller(service.spec, service.run_id, data, exchange)
-    async with rpc.serving(service.controller_address, partial(add_ControllerServicer_to_server, controller)):
+    async with rpc.serving(
+        service.listen_address or service.controller_address,
+        partial(add_ControllerServicer_to_server, controller),
+        Live(service, controller.reconfigure).add_to,
+    ):
         service.ready = True
         await service.until_stopped(controller.collect(), controller.watch())

@@ -16,7 +16,7 @@ from google.protobuf.empty_pb2 import Empty
 from headway.controller import metrics
 from headway.controller.incarnation import Incarnation, Rows
 from headway.controller.ledger import Draw, Stage
-from headway.episodes.staleness import staleness
+from headway.episodes.staleness import staleness, staleness_parts
 from headway.errors import RunFailedError
 from headway.runtime.exchange import Exchange
 from headway.runtime.streams import StreamMissingError
@@ -50,6 +50,12 @@ class Controller(ControllerServicer):
         self._replica_numbers = itertools.count()
         self._first_lease_at: float | None = None
 
+    def reconfigure(self, spec: Spec) -> None:
+        self._spec = spec
+        if self._now:
+            self._now.spec = spec
+            self._dispatch(to_all=True)
+
     async def Join(self, request: wire.JoinRequest, context: Context) -> Empty:
         async with self._joining:
             if request.weights.run != self._run_id or _order(request.weights) <= _order(self._joined.weights):
@@ -58,6 +64,8 @@ class Controller(ControllerServicer):
             await self._exchange.reset()
             version = request.weights.version
             self._now = Incarnation(self._spec, self._rows, version, request.cursor_json, time.monotonic)
+            if self._now.diagnosis.fatal:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, self._now.diagnosis.fatal)
         log.info("incarnation %d.%d starts after step %d", *_order(request.weights), version)
         metrics.JOINS.inc()
         self._dispatch(to_all=True)
@@ -83,6 +91,8 @@ class Controller(ControllerServicer):
         spent = now.finish_step(request.weights.version, measured)
         if measured is not None:
             metrics.STALENESS.set(measured)
+            for part, value in staleness_parts(request.drift).items():
+                metrics.STALENESS_PARTS.labels(part).set(value)
         self._dispatch(to_all=True)
         await self._exchange.store.release(spent)
         return Empty()
@@ -134,6 +144,8 @@ class Controller(ControllerServicer):
             self._dispatch()
             metrics.STEP.set(now.version)
             metrics.ASYNC_RATIO.set(now.ratio)
+            metrics.STALENESS_TARGET.set(self._spec.adaptive_async.target_staleness)
+            metrics.VERSION_GAP_LIMIT.set(self._spec.adaptive_async.max_version_gap)
             for stage in Stage:
                 metrics.OPEN_DRAWS.labels(stage.name.lower()).set(len(now.ledger.at(stage)))
             try:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from prometheus_client import Counter, Histogram
 
-from headway.episodes.outcome import DrawFailedError
+from headway.episodes.outcome import DrawFailedError, Outcome
 from headway.reward.scorer import Scorer
 from headway.runtime.exchange import Exchange
 from headway.runtime.service import Service
@@ -68,5 +68,7 @@ async def serve(service: Service) -> None:
     consumer = Consumer(Exchange(service.redis_url, service.run_id))
     scorers = [Scorer(service.spec.reward) for _ in range(_WORKERS)]
     await asyncio.gather(*(scorer.start() for scorer in scorers))
+    for result in ("scored", Outcome.REWARD_ERROR):  # Prometheus sees no rise in a series that starts at 1.
+        GROUPS.labels(result)
     service.ready = True
     await service.until_stopped(consumer.hold_entries(), *map(consumer.work, scorers))

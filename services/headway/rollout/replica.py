@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 TOKENS = Counter("headway_rollout_tokens", "Sampled tokens in finished groups")
 LEASES_HELD = Gauge("headway_rollout_leases", "Leases in hand")
 VERSION = Gauge("headway_rollout_version", "The version of the engine's weights")
+UPDATE_SECONDS = Counter("headway_rollout_update_seconds", "Time spent fetching and loading weights")
 ASYNC_RATIO = Gauge("headway_rollout_async_ratio", "The async ratio that the controller last pushed")
 
 _STATUS_SECONDS = 0.5
@@ -95,8 +97,10 @@ class Replica:
             if self._held.incarnation == wanted.incarnation and self._held.version >= wanted.version:
                 self._directed.clear()
                 continue
+            began = time.monotonic()
             try:
                 fetched = await self._fetch()
+                UPDATE_SECONDS.inc(time.monotonic() - began)
             except grpc.aio.AioRpcError as error:
                 if not rpc.is_outage(error):
                     raise

@@ -15,7 +15,7 @@ class Exchange:
     def __init__(self, url: str, run: str) -> None:
         # Retries ride out a restart of the server. A command that runs twice only doubles a ref, which is harmless.
         retry = Retry(ExponentialBackoff(cap=1, base=0.05), retries=60)
-        self._redis = Redis.from_url(url, protocol=2, socket_timeout=60, retry=retry)
+        self._redis = Redis.from_url(url, protocol=2, socket_connect_timeout=5, socket_timeout=60, retry=retry)
         self._prefix = f"headway:{run}"
         self.generated = RefStream(self._redis, f"{self._prefix}:generated", KEY_LIFETIME_SECONDS)
         self.scored = RefStream(self._redis, f"{self._prefix}:scored", KEY_LIFETIME_SECONDS)

@@ -17,7 +17,10 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def health_server(address: str, is_ready: Callable[[], bool]) -> AsyncIterator[None]:
+async def health_server(
+    address: str, is_ready: Callable[[], bool], is_alive: Callable[[], bool] = lambda: True
+) -> AsyncIterator[None]:
+    """The address is HOST:PORT, or :PORT for every interface."""
     app = FastAPI(openapi_url=None)
 
     @app.get("/metrics")
@@ -26,7 +29,8 @@ async def health_server(address: str, is_ready: Callable[[], bool]) -> AsyncIter
 
     @app.get("/healthz")
     async def healthz() -> Response:
-        return Response("ok\n", media_type="text/plain")
+        text, status = ("ok\n", 200) if is_alive() else ("stuck\n", 503)
+        return Response(text, status, media_type="text/plain")
 
     @app.get("/readyz")
     async def readyz() -> Response:
@@ -34,7 +38,10 @@ async def health_server(address: str, is_ready: Callable[[], bool]) -> AsyncIter
         return Response(text, status, media_type="text/plain")
 
     host, _, port = address.rpartition(":")
-    listener = socket.create_server((host, int(port)))
+    both = not host and socket.has_dualstack_ipv6()
+    listener = socket.create_server(
+        (host, int(port)), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both
+    )
     server = _Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=1))
     task = asyncio.create_task(server.serve([listener]))
     try:

@@ -6,19 +6,21 @@ A checkpoint or a log segment counts only once a commit names it.
 
 import json
 import re
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from obstore.exceptions import AlreadyExistsError
-from obstore.store import LocalStore
+from obstore.store import LocalStore, from_url
 
 from headway.errors import BadInputError, RunFailedError
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "groups.jsonl")
+_CHUNK_BYTES = 32 << 20
 _CHECKPOINT = re.compile(r"checkpoints/step-\d+-owner-(\d+)")
 
 
@@ -37,18 +39,37 @@ class Record:
     segment: str | None = None
 
 
+@dataclass(frozen=True)
+class StoredFile:
+    name: str
+    size: int
+    chunks: Iterator[bytes]
+
+    def write_under(self, folder: Path) -> None:
+        path = folder / self.name
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise BadInputError(f"run storage holds a file whose name leads out of its folder: {self.name!r}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            file.writelines(self.chunks)
+
+
 def check_format(document: Mapping[str, Any], name: str) -> None:
     if document["format"] > FORMAT_VERSION:
         raise BadInputError(f"{name} has format {document['format']}, which needs a newer Headway than this one")
 
 
 class RunStorage:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._store = LocalStore(folder, automatic_cleanup=True, mkdir=True)
+    def __init__(self, location: Path | str) -> None:
+        """A folder, or the URL of one on an object store."""
+        self.location = str(location)
+        self.folder = None if "://" in self.location else Path(location)
+        self._store = (
+            LocalStore(self.folder, automatic_cleanup=True, mkdir=True) if self.folder else from_url(self.location)
+        )
         self._records: list[Record] = []
         while record := self.read_json(self._next_record):
-            check_format(record, str(folder / self._next_record))
+            check_format(record, f"{location}/{self._next_record}")
             self._records.append(Record(record["owner"], record["step"], record["checkpoints"], record["segment"]))
 
     @property
@@ -84,18 +105,45 @@ class RunStorage:
             if ours and int(ours[1]) <= owner and folder not in self.head.checkpoints:
                 self._delete_under(folder)
 
+    def committed(self, log: str) -> bytes:
+        return b"".join(self._read(f"{record.segment}/{log}") for record in self._records if record.segment)
+
+    def last_metrics(self) -> dict[str, Any]:
+        """The line of metrics.jsonl for the newest checkpoint's step, if there is one."""
+        segments = [record.segment for record in self._records if record.segment]
+        lines = self._read(f"{segments[-1]}/metrics.jsonl").splitlines() if segments else []
+        return dict(json.loads(lines[-1])) if lines else {}
+
     def rebuild_logs(self) -> None:
         """Rewrite both logs from the committed segments, which drops the steps that a crash lost."""
         for log in LOGS:
-            parts = [self._read(f"{record.segment}/{log}") for record in self._records if record.segment]
-            self._store.put(log, b"".join(parts))
+            self._store.put(log, self.committed(log))
 
     def publish_model(self) -> None:
         """Make the newest checkpoint's model the run's `model/`. What a user has added there stays."""
-        source = f"{self.head.checkpoints[-1]}/model"
-        for path in self._paths_under(source):
-            # A local `copy` makes a hard link, through which an edit of the model would change the checkpoint.
-            self._store.put("model" + path.removeprefix(source), self.folder / path)
+        for file in self.files_under(f"{self.head.checkpoints[-1]}/model"):
+            # S3's `copy` stops at 5 GB. A local one is a hard link, through which an edit would change the checkpoint.
+            self._store.put(f"model/{file.name}", file.chunks)
+
+    def files_under(self, prefix: str) -> Iterator[StoredFile]:
+        for found in self._store.list(prefix).collect():
+            path, size = found["path"], found["size"]
+            yield StoredFile(path.removeprefix(f"{prefix}/"), size, self._chunks(path, size))
+
+    @contextmanager
+    def on_disk(self, prefix: str) -> Iterator[Path]:
+        """A folder of the run, downloaded for the while if need be."""
+        if self.folder:
+            yield self.folder / prefix
+            return
+        with tempfile.TemporaryDirectory() as copy:
+            for file in self.files_under(prefix):
+                file.write_under(Path(copy))
+            yield Path(copy)
+
+    def top_level(self) -> set[str]:
+        found = self._store.list_with_delimiter()
+        return {*found["common_prefixes"], *(each["path"] for each in found["objects"])}
 
     def read_json(self, path: str) -> Any:
         try:
@@ -103,13 +151,13 @@ class RunStorage:
         except FileNotFoundError:
             return None
         except ValueError as error:
-            raise BadInputError(f"{self.folder / path} is damaged: {error}") from None
+            raise BadInputError(f"{self.location}/{path} is damaged: {error}") from None
 
     def write_json(self, path: str, document: Mapping[str, Any]) -> None:
-        self._store.put(path, _encode(document))
+        self._store.put(path, encode_json(document))
 
-    def write_result(self, outcome: str, cause: str | None = None) -> None:
-        self.write_json("result.json", {"outcome": outcome, "step": self.head.step, "cause": cause})
+    def write_result(self, outcome: str, cause: str | None = None, run_id: str | None = None) -> None:
+        self.write_json("result.json", {"outcome": outcome, "step": self.head.step, "cause": cause, "run": run_id})
 
     def clear_result(self) -> None:
         with suppress(FileNotFoundError):
@@ -117,7 +165,7 @@ class RunStorage:
 
     def _append(self, record: Record) -> None:
         try:
-            self._store.put(self._next_record, _encode(asdict(record)), mode="create")
+            self._store.put(self._next_record, encode_json(asdict(record)), mode="create")
         except AlreadyExistsError:
             raise SupersededError from None
         self._records.append(record)
@@ -125,13 +173,15 @@ class RunStorage:
     def _read(self, path: str) -> bytes:
         return bytes(self._store.get(path).bytes())
 
-    def _paths_under(self, prefix: str) -> Iterator[str]:
-        return (found["path"] for found in self._store.list(prefix).collect())
+    def _chunks(self, path: str, size: int) -> Iterator[bytes]:
+        """In ranges, because an object store's client limits the time of each request."""
+        for start in range(0, size, _CHUNK_BYTES):
+            yield bytes(self._store.get_range(path, start=start, end=min(size, start + _CHUNK_BYTES)))
 
     def _delete_under(self, prefix: str) -> None:
-        for path in self._paths_under(prefix):
-            self._store.delete(path)
+        for file in self.files_under(prefix):
+            self._store.delete(f"{prefix}/{file.name}")
 
 
-def _encode(document: Mapping[str, Any]) -> bytes:
+def encode_json(document: Mapping[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT_VERSION, **document}, indent=2).encode() + b"\n"

@@ -10,23 +10,29 @@ from pydantic_core import ErrorDetails
 
 from headway.errors import BadInputError
 from headway.registry import suggest
-from headway.spec.models import Section, TrainingRun
+from headway.spec.models import TrainingRun
 from headway.spec.schema import keys_of, section_in
+from headway.spec.section import Section
 
 
-def load_run(path: Path, overrides: Sequence[str] = ()) -> TrainingRun:
+def load_run(path: Path, overrides: Sequence[str] = (), base: Path | None = None) -> TrainingRun:
+    """Relative paths start at `base`, which is the file's own folder unless it is given."""
     document = _read(path)
     for override in overrides:
         _override(document, override)
+    document = check_document(document, str(path)).model_dump(exclude_unset=True)
+    _resolve_paths(document["spec"], base or path.absolute().parent)
+    return TrainingRun.model_validate(document)
+
+
+def check_document(document: dict[str, Any], source: str) -> TrainingRun:
     try:
-        document = TrainingRun.model_validate(document).model_dump()
+        return TrainingRun.model_validate(document)
     except ValidationError as error:
         problems = error.errors()
         # A misspelt key also shows up as a missing one; the misspelling is the cause.
         unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
-        raise BadInputError(f"{path}: " + "; ".join(map(_explain, unknown or problems))) from None
-    _resolve_paths(document["spec"], path.absolute().parent)
-    return TrainingRun.model_validate(document)
+        raise BadInputError(f"{source}: " + "; ".join(map(_explain, unknown or problems))) from None
 
 
 class _Loader(yaml.SafeLoader):
@@ -107,5 +113,5 @@ def _resolve_paths(spec: dict[str, Any], base: Path) -> None:
     if model.startswith((".", "/", "~")) or beside(model).is_dir():
         spec["model"]["name"] = str(beside(model))
     for function in spec["reward"]["functions"]:
-        if function["python"]:
+        if function.get("python"):
             function["python"] = str(beside(function["python"]))

@@ -3,27 +3,17 @@
 A CRD's schema must be structural, so there are no unions here: a variant is a `name` with optional fields.
 """
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import Field, StrictInt, field_validator, model_validator
 
-Count = Annotated[StrictInt, Field(ge=1, lt=2**31)]
-Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Text = Annotated[str, Field(min_length=1)]
+from headway.spec.cluster import Files, ModelCache, Pods, PodTemplate, SecretKey, Storage
+from headway.spec.section import Count, Positive, Section, Share, Text
 
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        alias_generator=to_camel,
-        serialize_by_alias=True,
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
-    )
+_NO_FUNCTION = "give `name` for a built-in reward, or `python: FILE.py:function`"
+_CUT_TAIL = "must be 1 for training, or importance ratios would be wrong; lower `temperature` instead"
+_ONE_URL = "give `url` or `urlSecret`, not both"
+_NO_FILES = "is a relative path: use `headway submit`, or name a ConfigMap that holds it in files.configMaps"
 
 
 class Model(Section):
@@ -34,10 +24,12 @@ class Model(Section):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """What to compute in. `auto` is bfloat16 where the hardware has it natively. Trained weights stay in float32."""
 
+    immutable: ClassVar = ("name", "revision")
+
 
 class Data(Section):
     train: Text
-    """A JSONL file whose rows have `prompt` (text or messages) or `question`, and any other columns."""
+    """A JSONL file's path or HTTP URL. Rows have `prompt` (text or messages) or `question`, and any other columns."""
 
 
 class RewardFunction(Section):
@@ -48,17 +40,22 @@ class RewardFunction(Section):
     weight: float = 1.0
     """This function's factor in the sum."""
 
+    rules: ClassVar = {
+        "has(self.name) || has(self.python)": _NO_FUNCTION,
+        "!has(self.python) || self.python.matches('^.+:[^:]+$')": "`python` must look like FILE.py:function",
+    }
+
     @model_validator(mode="after")
     def _names_a_function(self) -> Self:
         if self.name is None and self.python is None:
-            raise ValueError("give `name` for a built-in reward, or `python: FILE.py:function`")
+            raise ValueError(_NO_FUNCTION)
         if self.python is not None and not all(self.python.rpartition(":")):
             raise ValueError(f"`python` must look like FILE.py:function, not '{self.python}'")
         return self
 
 
-class Reward(Section):
-    functions: Annotated[list[RewardFunction], Field(min_length=1)]
+class Reward(Pods):
+    functions: Annotated[list[RewardFunction], Field(min_length=1, max_length=100)]
     """An answer's reward is the weighted sum of these."""
     timeout_seconds: Positive = 120
     """How long the functions may take over one group before their process is killed."""
@@ -95,6 +92,7 @@ class Algorithm(Section):
     max_grad_norm: Positive = 1.0
     """A gradient with a larger norm is scaled down to this."""
     correction: Correction = Correction()
+    """How the gap between the sampler's weights and the trainer's is allowed for."""
 
 
 class Sampling(Section):
@@ -105,11 +103,13 @@ class Sampling(Section):
     top_p: float = 1.0
     """Must be 1: a sampler that cuts off the tail does not follow the policy that is trained."""
 
+    rules: ClassVar = {"self.topP == 1.0": f"topP {_CUT_TAIL}"}
+
     @field_validator("top_p")
     @classmethod
     def _keeps_the_tail(cls, top_p: float) -> float:
         if top_p != 1:
-            raise ValueError("must be 1 for training, or importance ratios would be wrong; lower `temperature` instead")
+            raise ValueError(_CUT_TAIL)
         return top_p
 
 
@@ -122,6 +122,8 @@ class AdaptiveAsync(Section):
     """The highest async ratio. With both ratios 0 the run is synchronous."""
     max_version_gap: Annotated[StrictInt, Field(ge=0, le=1000)] = 5
     """No token is trained on more than this many versions after it was sampled."""
+
+    rules: ClassVar = {"self.minAsyncRatio <= self.maxAsyncRatio": "minAsyncRatio is above maxAsyncRatio"}
 
     @model_validator(mode="after")
     def _ratios_are_ordered(self) -> Self:
@@ -139,27 +141,40 @@ class Checkpoint(Section):
     """How many of the newest checkpoints are kept."""
 
 
-class Rollout(Section):
+class Rollout(Pods):
     replicas: Count = 1
     """The number of rollout services, each with its own copy of the model."""
     engine: Text = "builtin"
     """A registered engine: `builtin`."""
 
 
-class Trainer(Section):
+class Trainer(Pods):
     replicas: Annotated[StrictInt, Field(ge=1, le=1)] = 1
     """The number of trainer ranks. Only 1 is supported."""
 
 
-class Redis(Section):
+class Redis(Pods):
     url: Annotated[str, Field(pattern=r"^(redis|rediss|unix)://")] | None = None
-    """A Redis or Valkey server of your own. Without it, `headway run` starts an embedded one."""
+    """A Redis or Valkey server of your own. Without it, the run gets one to itself."""
+    url_secret: SecretKey | None = None
+    """Cluster only. A Secret that holds such a URL, for one with a password."""
+
+    rules: ClassVar = {"!(has(self.url) && has(self.urlSecret))": _ONE_URL}
+
+    @model_validator(mode="after")
+    def _names_one_server(self) -> Self:
+        if self.url and self.url_secret:
+            raise ValueError(_ONE_URL)
+        return self
 
 
 class Spec(Section):
     model: Model
+    """The model that training starts from."""
     data: Data
+    """The prompts."""
     reward: Reward
+    """How answers are scored."""
     steps: Count
     """How many batches to train on."""
     seed: Annotated[StrictInt, Field(ge=0, lt=2**32)] = 0
@@ -167,12 +182,47 @@ class Spec(Section):
     stall_seconds: Annotated[float, Field(ge=3)] = 900
     """The run fails when the trainer has waited this long with no progress. An idle lease lapses in a third of it."""
     algorithm: Algorithm = Algorithm()
+    """How rewards become updates."""
     sampling: Sampling = Sampling()
+    """How answers are sampled."""
     adaptive_async: AdaptiveAsync = AdaptiveAsync()
+    """How far generation may run ahead of training."""
     checkpoint: Checkpoint = Checkpoint()
+    """When the run is saved."""
     rollout: Rollout = Rollout()
+    """The services that generate answers."""
     trainer: Trainer = Trainer()
+    """The service that updates the weights."""
+    controller: Pods = Pods()
+    """The service that reads the data and hands out work."""
     redis: Redis = Redis()
+    """The server that carries groups between the services."""
+    image: Text | None = None
+    """Cluster only. The image of every pod. Without it, the operator's default when the run starts."""
+    pod_template: PodTemplate | None = None
+    """Cluster only. Merged into the pods of every role. Headway's container is named `main`."""
+    files: Files | None = None
+    """Cluster only. Where the data and Python files come from."""
+    storage: Storage = Storage()
+    """Cluster only. Where checkpoints, logs and the model are kept."""
+    model_cache: ModelCache | None = None
+    """Cluster only. Without it, each pod downloads the model for itself."""
+    suspend: bool = False
+    """Cluster only. While true, the run is saved and has no pods."""
+    pending_seconds: Count = 1800
+    """Cluster only. The run fails, and frees its pods, when some role has had no started pod for this long."""
+    deadline_seconds: Count | None = None
+    """Cluster only. The run is saved and fails this long after it started or resumed."""
+    ttl_seconds_after_finished: Annotated[StrictInt, Field(ge=0, lt=2**31)] | None = None
+    """Cluster only. The run is deleted this long after it succeeds or fails. See `storage.deleteWithRun`."""
+
+    immutable: ClassVar = ("data", "seed", "algorithm")
+    rules: ClassVar = {
+        "has(self.files) || self.data.train.matches('^(/|https?://)')": f"data.train {_NO_FILES}",
+        "has(self.files) || self.reward.functions.all(f, !has(f.python) || f.python.startsWith('/'))": (
+            f"a reward's file {_NO_FILES}"
+        ),
+    }
 
 
 class Metadata(Section):
@@ -193,3 +243,6 @@ class TrainingRun(Section):
     """The kind of resource."""
     metadata: Metadata
     spec: Spec
+    """What to train, and on what."""
+
+    rules: ClassVar = {"size(self.metadata.name) <= 63": "a run's name may have 63 characters at most"}

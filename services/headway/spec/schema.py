@@ -4,7 +4,7 @@ from typing import get_args
 
 from pydantic.fields import FieldInfo
 
-from headway.spec.models import Section
+from headway.spec.section import Section
 
 
 def keys_of(section: type[Section]) -> dict[str, FieldInfo]:
@@ -14,7 +14,9 @@ def keys_of(section: type[Section]) -> dict[str, FieldInfo]:
 
 def section_in(field: FieldInfo) -> type[Section] | None:
     """The section that a field holds, by itself or in a list."""
-    for held in (field.annotation, *get_args(field.annotation)):
+    candidates = [field.annotation]
+    for held in candidates:
         if isinstance(held, type) and issubclass(held, Section):
             return held
+        candidates += get_args(held)
     return None

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import requests
 from numpy.typing import NDArray
 
 from headway.episodes.group import Message, Row
@@ -41,12 +43,8 @@ class Dataset:
         """For each column, the number of rows that give it a value."""
         self.has_messages = False
         self._lines: list[str] = []
-        if "://" in source:
-            raise BadInputError("data.train must be a local JSONL file; download the data first")
-        try:
-            lines = Path(source).read_bytes().splitlines()
-        except OSError as error:
-            raise BadInputError(f"cannot read the data file {source}: {error.strerror}") from None
+        lines = _read(source).splitlines()
+        source = _without_secrets(source)
         for number, line in enumerate(lines, 1):
             try:
                 self._add(line.decode("utf-8-sig").strip())
@@ -82,6 +80,28 @@ class Dataset:
         for line in self._lines:
             digest.update(line.encode() + b"\n")
         return digest.hexdigest()
+
+
+def _read(source: str) -> bytes:
+    if "://" not in source:
+        try:
+            return Path(source).read_bytes()
+        except OSError as error:
+            raise BadInputError(f"cannot read the data file {source}: {error.strerror}") from None
+    if not source.startswith(("http://", "https://")):
+        raise BadInputError("data.train must be a path, or an http or https URL")
+    try:
+        response = requests.get(source, timeout=60)
+    except requests.RequestException as error:  # Its text quotes the URL's query.
+        raise BadInputError(f"cannot download {_without_secrets(source)}: {type(error).__name__}") from None
+    if not response.ok:
+        raise BadInputError(f"cannot download {_without_secrets(source)}: the server answered {response.status_code}")
+    return response.content
+
+
+def _without_secrets(source: str) -> str:
+    """A URL may have a password, or a signature in its query."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", source) if "://" in source else source
 
 
 def _checked_prompt(row: Any) -> Prompt:

@@ -11,7 +11,8 @@ from headway.wire.control_pb2 import Settled
 
 
 class Journal:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path | None) -> None:
+        """With no folder, as on an object store, lines appear only through commits."""
         self._folder = folder
         self._uncommitted: dict[str, list[str]] = {log: [] for log in LOGS}
 
@@ -37,8 +38,9 @@ class Journal:
     def _append(self, log: str, records: Sequence[Mapping[str, Any]]) -> None:
         lines = "".join(json.dumps(record) + "\n" for record in records)
         self._uncommitted[log].append(lines)
-        with (self._folder / log).open("a", encoding="utf-8") as file:
-            file.write(lines)
+        if self._folder:
+            with (self._folder / log).open("a", encoding="utf-8") as file:
+                file.write(lines)
 
 
 def _finite(value: float | None) -> float | None:

@@ -52,12 +52,11 @@ class Learner:
         """
         settings = self._spec.algorithm
         learning_rate = settings.learning_rate * min(1, (version + 1) / max(1, settings.warmup_steps))
-        self.optimizer.param_groups[0]["lr"] = learning_rate
         try:
             loss, observed = self.accumulate_gradient(batch, version, pace)
             if observed:
                 self._check_agreement(observed)
-            norm = self.update() if observed else 0.0
+            norm = self.update(learning_rate) if observed else 0.0
         finally:
             self.optimizer.zero_grad()
         metrics, drift = measure(batch, version, observed)
@@ -92,13 +91,14 @@ class Learner:
             return 0.0, None
         return sum(loss for loss, _ in results), Observed.joined([observed for _, observed in results])
 
-    def update(self) -> float:
+    def update(self, learning_rate: float) -> float:
         """Apply the gradient, unless it is not finite. Return its norm before clipping."""
         norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._spec.algorithm.max_grad_norm).item()
         self._bad_gradients = 0 if math.isfinite(norm) else self._bad_gradients + 1
         if self._bad_gradients == _MOST_BAD_GRADIENTS_IN_A_ROW:
             raise RunFailedError(f"the gradient was NaN or infinite in {self._bad_gradients} steps in a row")
         if math.isfinite(norm):
+            self.optimizer.param_groups[0]["lr"] = learning_rate
             self.optimizer.step()
         return norm
 

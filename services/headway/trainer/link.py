@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import grpc
 
+from headway.errors import RunFailedError
 from headway.runtime import rpc
 from headway.runtime.storage import SupersededError
 from headway.wire import control_pb2 as wire
@@ -47,6 +48,8 @@ async def _answer(call: Awaitable[Reply]) -> Reply:
             raise MustJoinError(error.details()) from None
         if error.code() is grpc.StatusCode.ABORTED:
             raise SupersededError from None
+        if error.code() is grpc.StatusCode.INVALID_ARGUMENT:
+            raise RunFailedError(error.details()) from None
         if not rpc.is_outage(error):
             raise
     await asyncio.sleep(0.1)

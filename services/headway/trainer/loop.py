@@ -3,23 +3,23 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-from prometheus_client import Counter, Gauge
 
 from headway.episodes.outcome import Outcome
 from headway.errors import RunFailedError
 from headway.policy.cores import CoreShare
 from headway.policy.transfer import Snapshot, WeightServer, copy_to_host
 from headway.runtime.exchange import Exchange
-from headway.runtime.service import Service
+from headway.runtime.service import Service, StoppedError
 from headway.runtime.trajectories import PayloadLostError
 from headway.trainer.checkpoints import Position
 from headway.trainer.learner import StepResult
 from headway.trainer.link import ControllerAwayError, Link, MustJoinError
+from headway.trainer.reporting import report_checkpoint, report_step, spending_time_on
 from headway.trainer.samples import ScoredGroup
 from headway.trainer.state import TrainerState
 from headway.wire.control_pb2 import Batch, JoinRequest, StepReport
@@ -28,15 +28,8 @@ from headway.wire.weights_pb2 import WeightVersion
 
 log = logging.getLogger(__name__)
 
-LAST_STEP = Gauge("headway_trainer_last_step", "The last step's line of metrics.jsonl", ["name"])
-TOKENS = Counter("headway_trainer_answer_tokens", "Sampled tokens that reached a training step")
-
 Result = TypeVar("Result")
 _MOST_JOINS_WITHOUT_A_STEP = 5
-
-
-class _StoppedError(Exception):
-    """The service was told to stop in the middle of a step, which is discarded."""
 
 
 class TrainingLoop:
@@ -55,9 +48,14 @@ class TrainingLoop:
         self._unreported: StepReport | None = None
         self._first_lease_at: float | None = None
 
+    @property
+    def finished(self) -> bool:
+        """Not before a join, in which the controller makes sure that the steps so far were on this run's data."""
+        return self._joined and self._state.position.step >= self._service.spec.steps
+
     async def run(self) -> None:
         """Until the last step, or until the service is told to stop."""
-        while self._state.position.step < self._service.spec.steps and not self._service.stopping.is_set():
+        while not self.finished and not self._service.stopping.is_set():
             try:
                 await self._advance()
             except ControllerAwayError:
@@ -65,18 +63,19 @@ class TrainingLoop:
             except (MustJoinError, PayloadLostError) as error:
                 log.warning("joining again: %s", error)
                 self._joined = False
-            except _StoppedError:
+            except StoppedError:  # A step under way is discarded.
                 return
 
     async def _advance(self) -> None:
         if not self._joined:
-            await self._join()
+            return await self._join()
         if self._unreported:
-            await self._link.report(self._unreported)
+            await self._wait_for(self._link.report(self._unreported))
             self._unreported = None
         if self._state.position.step % self._service.spec.checkpoint.every_steps == 0:
-            await self._compute(self._state.save)
-        if batch := await self._link.next_batch(self._version()):
+            await self._compute("save", self._state.save)
+            report_checkpoint(self._service.progress, self._state.storage)
+        if batch := await self._wait_for(self._link.next_batch(self._version())):
             await self._train_on(batch)
 
     async def _join(self) -> None:
@@ -90,21 +89,20 @@ class TrainingLoop:
         self._joins += 1
         self._unreported = None
         await self._publish()
-        await self._link.join(
-            JoinRequest(
-                weights=self._version(),
-                cursor_json=self._state.position.cursor_json,
-                weights_address=self._service.trainer_address,
-            )
+        request = JoinRequest(
+            weights=self._version(),
+            cursor_json=self._state.position.cursor_json,
+            weights_address=self._service.trainer_address,
         )
+        await self._wait_for(self._link.join(request))
         self._joined = self._service.ready = True
         self._joins_without_a_step += 1
 
     async def _train_on(self, batch: Batch) -> None:
         if self._first_lease_at is None:
             self._first_lease_at = time.monotonic() - batch.seconds_since_first_lease
-        groups = [ScoredGroup(await self._store.get(ref), np.array(ref.rewards)) for ref in batch.refs]
-        result = await self._compute(lambda: self._step(groups))
+        groups = [ScoredGroup(await self._wait_for(self._store.get(ref)), np.array(ref.rewards)) for ref in batch.refs]
+        result = await self._compute("train", lambda: self._step(groups))
 
         step = self._state.position.step + 1
         self._state.position, self._joins_without_a_step = Position(step, batch.cursor_json), 0
@@ -116,9 +114,7 @@ class TrainingLoop:
             "skipped_groups": sum(each.outcome != Outcome.TRAINED for each in batch.settled),
         }
         self._state.journal.record(metrics, batch.settled)
-        TOKENS.inc(metrics["answer_tokens"] or 0)
-        for name, value in metrics.items():
-            LAST_STEP.labels(name).set(np.nan if value is None else value)
+        report_step(self._service.progress, metrics)
 
         await self._publish()
         self._unreported = StepReport(weights=self._version(), drift=result.drift)
@@ -126,7 +122,7 @@ class TrainingLoop:
     def _step(self, groups: Sequence[ScoredGroup]) -> StepResult:
         def pace() -> None:
             if self._service.stopping.is_set():
-                raise _StoppedError
+                raise StoppedError
             self._cores.adjust()
 
         with self._cores.busy():
@@ -137,12 +133,20 @@ class TrainingLoop:
         if newest and newest.weights.version == version.version:
             tensors = newest.tensors
         else:
-            tensors = await self._compute(lambda: copy_to_host(policy.named_weights(), policy.hardware.dtype))
+            tensors = await self._compute(
+                "publish", lambda: copy_to_host(policy.named_weights(), policy.hardware.dtype)
+            )
         self._weights.newest = Snapshot(version, tensors)
 
     def _version(self) -> WeightVersion:
         incarnation = Incarnation(owner=self._state.storage.head.owner, join=self._joins)
         return WeightVersion(run=self._service.run_id, incarnation=incarnation, version=self._state.position.step)
 
-    async def _compute(self, work: Callable[[], Result]) -> Result:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+    async def _compute(self, activity: str, work: Callable[[], Result]) -> Result:
+        with spending_time_on(activity):
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    async def _wait_for(self, call: Coroutine[Any, Any, Result]) -> Result:
+        """When a run's pods are all told to stop, the peer may be gone first, and the checkpoint must not wait."""
+        with spending_time_on("wait"):
+            return await self._service.unless_stopped(call)

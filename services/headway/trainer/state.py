@@ -1,6 +1,8 @@
 """The trainer's state: the learner, its position in the run, and their way to and from run storage."""
 
 import shutil
+import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -21,28 +23,29 @@ class SaveFailedError(RunFailedError):
 
 
 class TrainerState:
-    def __init__(self, spec: Spec, output: Path, base_model: Path) -> None:
+    def __init__(self, spec: Spec, output: Path | str, base_model: Path) -> None:
         """Claim the run, and go back to its newest checkpoint."""
         self._spec = spec
         self._base_model = base_model
         self.storage = RunStorage(output)
         self.storage.claim()
+        self.storage.clear_result()
         self.storage.rebuild_logs()
-        self.journal = Journal(output)
-        checkpoint = output / self.storage.head.checkpoints[-1] if self.storage.head.checkpoints else None
-        hardware = hardware_for(base_model, spec.model.precision)
-        # In bfloat16, an update of 1e-6 to a weight near 1 would be rounded away.
-        policy = load_policy(checkpoint / "model" if checkpoint else base_model, hardware, torch.float32)
-        self.learner = Learner(policy, spec)
-        self.position = restore(checkpoint, self.learner) if checkpoint else Position()
+        self.journal = Journal(self.storage.folder)
+        hardware, saved = hardware_for(base_model, spec.model.precision), self.storage.head.checkpoints
+        with self.storage.on_disk(saved[-1]) if saved else nullcontext() as checkpoint:
+            # In bfloat16, an update of 1e-6 to a weight near 1 would be rounded away.
+            policy = load_policy(checkpoint / "model" if checkpoint else base_model, hardware, torch.float32)
+            self.learner = Learner(policy, spec)
+            self.position = restore(checkpoint, self.learner) if checkpoint else Position()
 
     def save(self) -> None:
         """Commit a checkpoint, unless the newest one is of this step."""
         if self.position.step == self.storage.head.step:
             return
         self.storage.check_owner()
-        # Beside the checkpoints, because the system's temporary folder is often too small for one.
-        staging = self.storage.folder / ".staging"
+        # Beside the checkpoints if that can be, because the system's temporary folder is often too small for one.
+        staging = self.storage.folder / ".staging" if self.storage.folder else Path(tempfile.mkdtemp())
         shutil.rmtree(staging, ignore_errors=True)
         staged = staging / str(self.storage.head.owner)
         try:

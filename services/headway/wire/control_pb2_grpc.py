@@ -27,7 +27,8 @@ if _version_not_supported:
 
 
 class ControllerStub:
-    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined.
+    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined, and
+    INVALID_ARGUMENT that its cursor does not fit the data.
     """
 
     def __init__(self, channel):
@@ -59,7 +60,8 @@ class ControllerStub:
 
 
 class ControllerServicer:
-    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined.
+    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined, and
+    INVALID_ARGUMENT that its cursor does not fit the data.
     """
 
     def Join(self, request, context):
@@ -121,7 +123,8 @@ def add_ControllerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Controller:
-    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined.
+    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined, and
+    INVALID_ARGUMENT that its cursor does not fit the data.
     """
 
     @staticmethod

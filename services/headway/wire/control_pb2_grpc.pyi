@@ -28,7 +28,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ControllerStub:
-    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined."""
+    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined, and
+    INVALID_ARGUMENT that its cursor does not fit the data.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -44,7 +46,9 @@ class ControllerStub:
 
 @_typing.type_check_only
 class ControllerAsyncStub(ControllerStub):
-    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined."""
+    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined, and
+    INVALID_ARGUMENT that its cursor does not fit the data.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Join: _aio.UnaryUnaryMultiCallable[_control_pb2.JoinRequest, _empty_pb2.Empty]  # type: ignore[assignment]
@@ -56,7 +60,9 @@ class ControllerAsyncStub(ControllerStub):
     """One call for each rollout replica. When it ends, the replica's leases are handed out again."""
 
 class ControllerServicer(metaclass=_abc_1.ABCMeta):
-    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined."""
+    """FAILED_PRECONDITION tells a trainer to join again. ABORTED tells it that a later trainer has joined, and
+    INVALID_ARGUMENT that its cursor does not fit the data.
+    """
 
     @_abc_1.abstractmethod
     def Join(

@@ -1,0 +1,4 @@
+{{- /* Not in crds/, which Helm never upgrades. */ -}}
+{{- if .Values.crd.install }}
+{{ .Files.Get "files/crd.yaml" }}
+{{- end }}

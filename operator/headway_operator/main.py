@@ -1,0 +1,62 @@
+"""The operator's process: kopf's watches, a list now and then, and a task for each run."""
+
+import asyncio
+import logging
+import os
+
+import kopf
+from kubernetes.aio import client, config
+from prometheus_client import REGISTRY
+
+from headway.runtime.health import health_server
+from headway_operator.api import Api
+from headway_operator.cache import Cache
+from headway_operator.handlers import registry_for, watch_settings
+from headway_operator.metrics import Fleet
+from headway_operator.names import RunRef
+from headway_operator.reconcile import Context, Reconciler
+from headway_operator.sweep import Sweeper
+
+_TURNS = 8
+
+
+async def operate(image: str, namespace: str, watched_namespace: str | None, http: str, sweep_seconds: float) -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("kopf.objects").setLevel(logging.WARNING)
+    os.environ.setdefault("USER", "headway")  # kopf asks for the user's name, which the passwd file need not have.
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        config.load_incluster_config()
+    else:
+        await config.load_kube_config()
+
+    async with client.ApiClient() as connection:
+        cache = Cache()
+        context = Context(Api(connection), cache, image, namespace, asyncio.Semaphore(_TURNS))
+        sweeper = Sweeper(context.api, cache, watched_namespace, sweep_seconds)
+        REGISTRY.register(Fleet(cache))
+        async with health_server(http, sweeper.has_swept.is_set, sweeper.is_alive), asyncio.TaskGroup() as tasks:
+            sweeping = tasks.create_task(sweeper.run())
+            # Until then a run's pods would look missing, and the CRD, which kopf looks for only once, may be.
+            await sweeper.has_swept.wait()
+            following = tasks.create_task(_follow_runs(context))
+            await kopf.operator(
+                registry=registry_for(cache),
+                settings=watch_settings(),
+                standalone=True,
+                clusterwide=not watched_namespace,
+                namespaces=[watched_namespace] if watched_namespace else [],
+            )
+            sweeping.cancel()
+            following.cancel()
+
+
+async def _follow_runs(context: Context) -> None:
+    following: dict[str, asyncio.Task[None]] = {}
+    async with asyncio.TaskGroup() as tasks:
+        while True:
+            context.cache.new_run.clear()
+            following = {uid: task for uid, task in following.items() if not task.done()}
+            for uid, family in context.cache.families.items():
+                if family.run and uid not in following:
+                    following[uid] = tasks.create_task(Reconciler(context, RunRef.of(family.run)).follow())
+            await context.cache.new_run.wait()

@@ -1,0 +1,172 @@
+"""The pod template of each role."""
+
+import hashlib
+import json
+from functools import reduce
+
+from headway.runtime.environment import DEFAULT_ENVIRONMENT
+from headway.spec.cluster import Pods, Resources
+from headway.spec.models import Spec
+from headway_operator.merge import merge
+from headway_operator.names import ATTEMPT, CONTAINER, GROUP, GRPC_PORT, HTTP_PORT, REDIS_PORT, Json, RunRef
+
+_USER = 10001
+_SMALL = Resources(requests={"cpu": "100m", "memory": "256Mi"})
+_SECONDS_TO_SAVE = 900
+_LIVE = ("steps", "adaptiveAsync")
+
+
+def service_settings(spec: Spec) -> Json:
+    """What the services read of a run file. Replica counts and all that shapes pods are left out."""
+    whole = {"model", "data", "steps", "seed", "stall_seconds", "algorithm", "sampling", "adaptive_async", "checkpoint"}
+    return spec.model_dump(include=whole, exclude_none=True) | {
+        "reward": spec.reward.model_dump(include={"functions", "timeout_seconds"}, exclude_none=True),
+        "rollout": spec.rollout.model_dump(include={"engine"}),
+    }
+
+
+def run_folder(name: str, url: str | None) -> str:
+    """As the trainer's pod sees it."""
+    return url or f"/storage/{name}"
+
+
+def claim_of(run: RunRef, spec: Spec) -> str | None:
+    return None if spec.storage.url else spec.storage.claim_name or run.claim
+
+
+def pod_template(run: RunRef, spec: Spec, role: str, image: str, attempt: int) -> Json:
+    settings: Pods = getattr(spec, role)
+    return _joined(
+        restricted_pod(image),
+        _container(resources=(settings.resources or _SMALL).model_dump(exclude_none=True)),
+        _redis() if role == "redis" else _service(run, spec, role, attempt),
+        _model_loader(spec, settings.resources or Resources()) if role in ("trainer", "rollout") else None,
+        _files(spec.files.config_maps) if spec.files and role in ("controller", "reward") else None,
+        {"spec": {"terminationGracePeriodSeconds": _SECONDS_TO_SAVE}} if role == "trainer" else None,
+        storage_mount(claim) if role == "trainer" and (claim := claim_of(run, spec)) else None,
+        spec.pod_template,
+        settings.pod_template,
+        {"metadata": {"labels": run.labels(role) | {ATTEMPT: str(attempt)}}},
+    )
+
+
+def restricted_pod(image: str) -> Json:
+    """It meets the restricted Pod Security Standard, and can write only to its volumes."""
+    pod = {
+        "automountServiceAccountToken": False,
+        # A Service named `headway-redis` would otherwise set variables that look like ours.
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": 5,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "fsGroup": _USER,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    container = _container(
+        image=image,
+        # Python asks the passwd file for what these two do not say, and the user id need not be in it.
+        env=_variables(HOME="/tmp", USER="headway"),
+        terminationMessagePolicy="FallbackToLogsOnError",
+        securityContext={
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    )
+    return _joined({"spec": pod}, container, _mount("tmp", "/tmp", emptyDir={}))
+
+
+def storage_mount(claim: str) -> Json:
+    return _mount("storage", "/storage", persistentVolumeClaim={"claimName": claim})
+
+
+def _redis() -> Json:
+    return _container(
+        command=["headway", "redis", str(REDIS_PORT)],
+        ports=[{"name": "redis", "containerPort": REDIS_PORT}],
+        readinessProbe={"tcpSocket": {"port": "redis"}, "periodSeconds": 2},
+    )
+
+
+def _service(run: RunRef, spec: Spec, role: str, attempt: int) -> Json:
+    def address(other: str, port: int) -> str:
+        return f"{run.child(other)}.{run.namespace}.svc:{port}"
+
+    variables = _variables(
+        **DEFAULT_ENVIRONMENT,
+        HEADWAY_FILE="/etc/headway/run.yaml",
+        HEADWAY_RUN_ID=run.run_id(attempt),
+        HEADWAY_OUTPUT=run_folder(run.name, spec.storage.url),
+        HEADWAY_CONTROLLER=address("controller", GRPC_PORT),
+        HEADWAY_TRAINER=address("trainer", GRPC_PORT),
+        HEADWAY_LISTEN=f"[::]:{GRPC_PORT}",
+        HEADWAY_HTTP=f":{HTTP_PORT}",
+        HEADWAY_TERMINATION_LOG="/dev/termination-log",
+    )
+    if secret := spec.redis.url_secret:
+        variables.append({"name": "HEADWAY_REDIS", "valueFrom": {"secretKeyRef": secret.model_dump()}})
+    else:
+        variables += _variables(HEADWAY_REDIS=spec.redis.url or f"redis://{address('redis', REDIS_PORT)}")
+    container = _container(
+        command=["headway", "service", role],
+        env=variables,
+        ports=[{"name": "metrics", "containerPort": HTTP_PORT}],
+        readinessProbe={"httpGet": {"path": "/readyz", "port": "metrics"}, "periodSeconds": 2, "timeoutSeconds": 10},
+        livenessProbe={
+            "httpGet": {"path": "/healthz", "port": "metrics"},
+            "timeoutSeconds": 10,
+            "failureThreshold": 30,
+        },
+    )
+    # Services read their settings once, so a change to any but the live ones must make new pods.
+    read_once = {key: value for key, value in service_settings(spec).items() if key not in _LIVE}
+    digest = hashlib.sha256(json.dumps(read_once, sort_keys=True).encode()).hexdigest()[:16]
+    return _joined(
+        {"metadata": {"annotations": {f"{GROUP}/settings": digest}}},
+        container,
+        _mount("run-file", "/etc/headway", configMap={"name": run.child("run")}),
+    )
+
+
+def _model_loader(spec: Spec, resources: Resources) -> Json:
+    variables = _variables(HF_HUB_CACHE="/cache")
+    # torch starts a thread for each core of the node, however few of them the pod may use.
+    if bounds := [name for name in ("limits", "requests") if "cpu" in (getattr(resources, name) or {})]:
+        cores = {"resourceFieldRef": {"resource": f"{bounds[0]}.cpu"}}
+        variables.append({"name": "OMP_NUM_THREADS", "valueFrom": cores})
+    cache = {"persistentVolumeClaim": spec.model_cache.model_dump()} if spec.model_cache else {"emptyDir": {}}
+    return _joined(
+        _container(env=variables),
+        _mount("model-cache", "/cache", **cache),
+        _mount("shm", "/dev/shm", emptyDir={"medium": "Memory"}),
+    )
+
+
+def _files(config_maps: list[str]) -> Json:
+    sources = [{"configMap": {"name": name}} for name in config_maps]
+    return _joined(
+        _container(env=_variables(HEADWAY_SOURCES="/sources")),
+        _mount("sources", "/sources", projected={"sources": sources}),
+    )
+
+
+def _container(**fields: object) -> Json:
+    return {"spec": {"containers": [{"name": CONTAINER, **fields}]}}
+
+
+def _mount(name: str, path: str, **source: object) -> Json:
+    volume = {"spec": {"volumes": [{"name": name, **source}]}}
+    return _joined(volume, _container(volumeMounts=[{"name": name, "mountPath": path}]))
+
+
+def _variables(**values: str) -> list[Json]:
+    """The kubelet expands `$(NAME)` in a value unless the dollar is doubled."""
+    return [{"name": name, "value": value.replace("$", "$$")} for name, value in values.items()]
+
+
+def _joined(*parts: Json | None) -> Json:
+    return dict(reduce(merge, filter(None, parts)))

@@ -1,0 +1,91 @@
+"""From a run to its Kubernetes objects. A pure function."""
+
+import yaml
+
+from headway.spec.models import Spec
+from headway_operator.names import GRPC_PORT, HTTP_PORT, IMAGE, KINDS, REDIS_PORT, ROLES, Json, RunRef
+from headway_operator.pods import pod_template, service_settings
+
+OPERATOR_LABELS = {"app.kubernetes.io/name": "headway-operator"}
+
+
+def replicas_of(spec: Spec) -> dict[str, int]:
+    """For each role that the run has."""
+    own_redis = spec.redis.url or spec.redis.url_secret
+    return {role: getattr(getattr(spec, role), "replicas", 1) for role in ROLES if role != "redis" or not own_redis}
+
+
+def render(run: RunRef, spec: Spec, image: str, attempt: int, operator_namespace: str) -> list[Json]:
+    """In the order to apply them: what pods need comes before any pod."""
+    replicas = replicas_of(spec)
+    ports = {"controller": GRPC_PORT, "trainer": GRPC_PORT, "redis": REDIS_PORT}
+    return [
+        *([_claim(run, spec, image)] if spec.storage.needs_a_claim else []),
+        _run_file(run, spec),
+        _network_policy(run, operator_namespace),
+        *(_service(run, role, port) for role, port in ports.items() if role in replicas),
+        *(_deployment(run, role, n, pod_template(run, spec, role, image, attempt)) for role, n in replicas.items()),
+    ]
+
+
+def _object(run: RunRef, kind: str, name: str, role: str | None = None, **content: object) -> Json:
+    owner = run.reference() | {"controller": True, "blockOwnerDeletion": True}
+    metadata = {"name": name, "namespace": run.namespace, "labels": run.labels(role), "ownerReferences": [owner]}
+    return {"apiVersion": KINDS[kind][0], "kind": kind, "metadata": metadata, **content}
+
+
+def _claim(run: RunRef, spec: Spec, image: str) -> Json:
+    storage = spec.storage
+    wanted: Json = {"accessModes": [storage.access_mode], "resources": {"requests": {"storage": storage.size}}}
+    if storage.storage_class_name:
+        wanted["storageClassName"] = storage.storage_class_name
+    claim = _object(run, "PersistentVolumeClaim", run.claim, spec=wanted)
+    claim["metadata"]["annotations"] = {IMAGE: image}
+    if not storage.delete_with_run:
+        del claim["metadata"]["ownerReferences"]
+    return claim
+
+
+def _run_file(run: RunRef, spec: Spec) -> Json:
+    document = {"apiVersion": KINDS["TrainingRun"][0], "kind": "TrainingRun", "metadata": {"name": run.name}}
+    text = yaml.safe_dump(document | {"spec": service_settings(spec)})
+    return _object(run, "ConfigMap", run.child("run"), data={"run.yaml": text})
+
+
+def _network_policy(run: RunRef, operator_namespace: str) -> Json:
+    own_pods = {"matchLabels": run.selector()}
+    operator = {
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
+        "podSelector": {"matchLabels": OPERATOR_LABELS},
+    }
+    ingress = [
+        {"from": [{"podSelector": own_pods}]},
+        {"from": [operator], "ports": [{"port": GRPC_PORT}]},
+        {"ports": [{"port": HTTP_PORT}]},
+    ]
+    policy = {"podSelector": own_pods, "policyTypes": ["Ingress"], "ingress": ingress}
+    return _object(run, "NetworkPolicy", run.child("run"), spec=policy)
+
+
+def _service(run: RunRef, role: str, port: int) -> Json:
+    # Headless, because there is one pod behind it, and weights should not pass through a proxy.
+    service = {
+        "clusterIP": "None",
+        "publishNotReadyAddresses": True,
+        "selector": run.selector(role),
+        "ports": [{"name": role, "port": port}],
+    }
+    return _object(run, "Service", run.child(role), role, spec=service)
+
+
+def _deployment(run: RunRef, role: str, replicas: int, template: Json) -> Json:
+    # An old pod always goes before its successor comes, which may need its GPU.
+    rolling = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "50%"}}
+    deployment = {
+        "replicas": replicas,
+        "revisionHistoryLimit": 0,
+        "selector": {"matchLabels": run.selector(role)},
+        "strategy": rolling if role in ("rollout", "reward") else {"type": "Recreate"},
+        "template": template,
+    }
+    return _object(run, "Deployment", run.child(role), role, spec=deployment)

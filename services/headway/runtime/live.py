@@ -1,0 +1,33 @@
+"""A service's side of the operator's call: new settings in, progress out."""
+
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from headway.runtime.service import Service
+from headway.spec.models import AdaptiveAsync, Spec
+from headway.wire.live_pb2 import Progress, Settings
+from headway.wire.live_pb2_grpc import LiveServicer, add_LiveServicer_to_server
+
+
+class Live(LiveServicer):
+    def __init__(self, service: Service, on_change: Callable[[Spec], None] = lambda _: None) -> None:
+        self.failure = ""
+        self._service = service
+        self._on_change = on_change
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        add_LiveServicer_to_server(self, server)
+
+    async def Sync(self, request: Settings, context: grpc.aio.ServicerContext[Any, Any]) -> Progress:
+        service = self._service
+        if request.run != service.run_id:  # A pod's address may have been another run's a moment ago.
+            await context.abort(grpc.StatusCode.NOT_FOUND, "this is another run")
+        self.failure = request.failure
+        adaptive_async = AdaptiveAsync.model_validate_json(request.adaptive_async_json)
+        spec = service.spec.model_copy(update={"steps": request.steps, "adaptive_async": adaptive_async})
+        if spec != service.spec:
+            service.spec = spec
+            self._on_change(spec)
+        return service.progress

@@ -1,0 +1,44 @@
+"""A run's own files on their way into pods: a zip archive, cut into parts that each fit a ConfigMap."""
+
+import io
+import shutil
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from headway.errors import BadInputError
+
+_PART = "headway-archive."
+_PART_BYTES = 900_000
+_MOST_BYTES = 32 << 20
+_MOST_BYTES_UNPACKED = 256 << 20
+
+
+def pack(files: Mapping[str, Path]) -> dict[str, bytes]:
+    """The parts, by their keys. The same files always give the same parts."""
+    archive = io.BytesIO()
+    too_large = BadInputError(
+        f"the run's files are over {_MOST_BYTES >> 20} MiB compressed, or {_MOST_BYTES_UNPACKED >> 20} MiB as they "
+        "are, which is too much to keep in ConfigMaps; give the data as a URL, or on a volume"
+    )
+    if sum(path.stat().st_size for path in files.values()) > _MOST_BYTES_UNPACKED:
+        raise too_large
+    with zipfile.ZipFile(archive, "w") as writer:
+        for name, path in sorted(files.items()):
+            writer.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+    if len(whole := archive.getvalue()) > _MOST_BYTES:
+        raise too_large
+    starts = range(0, len(whole), _PART_BYTES)
+    return {f"{_PART}{index:03}": whole[start : start + _PART_BYTES] for index, start in enumerate(starts)}
+
+
+def unpack(mounted: Path, folder: Path) -> None:
+    """Fill the folder with the mounted ConfigMaps' plain keys, and with the archive that the others make up."""
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(mounted, folder, ignore=shutil.ignore_patterns("..*", f"{_PART}*"), copy_function=shutil.copyfile)
+    folder.chmod(0o700)
+    if parts := sorted(mounted.glob(f"{_PART}*")):
+        try:
+            zipfile.ZipFile(io.BytesIO(b"".join(part.read_bytes() for part in parts))).extractall(folder)
+        except (zipfile.BadZipFile, ValueError):
+            raise BadInputError("files.configMaps lacks a part of the run's files; submit the run again") from None

@@ -1,0 +1,44 @@
+"""What the trainer tells Prometheus and the operator."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from prometheus_client import Counter, Gauge
+
+from headway.runtime.storage import RunStorage
+from headway.wire.live_pb2 import Progress
+
+LAST_STEP = Gauge("headway_trainer_last_step", "The last step's line of metrics.jsonl", ["name"])
+TOKENS = Counter("headway_trainer_answer_tokens", "Sampled tokens that reached a training step")
+SECONDS = Counter("headway_trainer_seconds", "Time spent to wait, train, publish and save", ["activity"])
+
+
+@contextmanager
+def spending_time_on(activity: str) -> Iterator[None]:
+    counter, began = SECONDS.labels(activity), time.monotonic()
+    try:
+        yield
+    finally:
+        counter.inc(time.monotonic() - began)
+
+
+def report_step(progress: Progress, metrics: Mapping[str, Any]) -> None:
+    TOKENS.inc(metrics["answer_tokens"])
+    for name, value in metrics.items():
+        LAST_STEP.labels(name).set(math.nan if value is None else value)
+    report_figures(progress, metrics)
+
+
+def report_figures(progress: Progress, metrics: Mapping[str, Any]) -> None:
+    """A step with no forward pass has no staleness, so the last one stands."""
+    for name in ("step", "reward", "staleness", "async_ratio"):
+        if metrics.get(name) is not None:
+            setattr(progress, name, metrics[name])
+
+
+def report_checkpoint(progress: Progress, storage: RunStorage) -> None:
+    if storage.head.checkpoints:
+        progress.checkpoint_step, progress.checkpoint = storage.head.step, storage.head.checkpoints[-1]

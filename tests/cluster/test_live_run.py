@@ -1,0 +1,164 @@
+"""One run in real pods, and all that can happen to it on the way. After each, the logs hold every draw once."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from tests.support.cluster import CHART, chart_objects, eventually, helm
+from tests.support.pod_runs import apply_tiny_run, fetch_and_check
+from tests.support.prometheus import ask, prometheus
+from tests.support.runs import lines
+from tests.support.specs import COIN
+
+pytestmark = pytest.mark.timeout(900)
+
+SLOW_COIN = COIN.replace("    return", "    __import__('time').sleep(0.5)\n    return")
+UNDER_WAY = 4 * 5
+"""The most that admission allows beyond a batch."""
+
+
+@pytest.fixture(scope="module")
+def applied(node):
+    apply_tiny_run(node, "live", SLOW_COIN, steps=100_000, checkpoint={"everySteps": 3})
+    yield
+    node.kubectl("delete", "trainingrun/live")
+
+
+@pytest.fixture
+def run(node, operator_pod, applied, tmp_path):
+    goes_on(node)
+    yield node
+    goes_on(node)
+    assert fetch_and_check(node, "live", tmp_path / "out", UNDER_WAY)["step"] > 0
+
+
+def goes_on(space):
+    def saved(status):
+        return status.get("lastCheckpoint", {}).get("step", 0)
+
+    before = saved(space.until_phase("live", "Running"))
+    return space.until("live", lambda status: status["phase"] == "Running" and saved(status) > before + 3)
+
+
+def containers(space, role=None):
+    pods = space.of_run("pods", "live", role)
+    return {each.get("containerID") for pod in pods for each in pod["status"].get("containerStatuses", [])}
+
+
+def test_rollout_and_reward_scale_up_and_down(run):
+    trainer = containers(run, "trainer")
+    run.kubectl("scale", "trainingrun/live", "--replicas=2")
+    run.edit("live", reward={"replicas": 2})
+    run.until("live", lambda status: status["rolloutReplicas"] == 2 and "message" not in status)
+    for pod in run.of_run("pods", "live", "rollout"):
+        path = f"/api/v1/namespaces/{run.name}/pods/{pod['metadata']['name']}:8080/proxy/metrics"
+        eventually(lambda path=path: "headway_rollout_tokens_total 0.0" not in run.kubectl("get", "--raw", path))
+    run.kubectl("scale", "trainingrun/live", "--replicas=1")
+    run.edit("live", reward={"replicas": 1})
+    eventually(lambda: len(run.of_run("pods", "live")) == 5)
+    assert containers(run, "trainer") == trainer
+
+
+def test_async_settings_and_steps_change_with_no_restart(run, tmp_path):
+    before = containers(run)
+    run.edit("live", steps=200_000, adaptiveAsync={"minAsyncRatio": 0, "maxAsyncRatio": 0})
+    run.until("live", lambda status: status["asyncRatio"] == 0)
+    goes_on(run)
+    goes_on(run)
+    fetch_and_check(run, "live", tmp_path / "synchronous", UNDER_WAY)
+    assert lines(tmp_path / "synchronous" / "metrics.jsonl")[-1]["version_gap_max"] == 0
+    run.edit("live", adaptiveAsync={"minAsyncRatio": 0.5, "maxAsyncRatio": 0.5})
+    run.until("live", lambda status: status["asyncRatio"] == 0.5)
+    assert containers(run) == before
+
+
+def test_suspending_saves_the_last_step_and_frees_every_pod(run, tmp_path):
+    reached = run.status("live")["step"]
+    run.edit("live", suspend=True)
+    run.kubectl("wait", "--for=condition=Suspended", "trainingrun/live", "--timeout=120s")
+    status = run.status("live")
+    eventually(lambda: not run.of_run("pods,deployments", "live"), 10)
+    result = fetch_and_check(run, "live", tmp_path / "suspended", UNDER_WAY)
+    assert result["outcome"] == "stopped"
+    assert result["step"] == status["step"] == status["lastCheckpoint"]["step"] >= reached
+    run.edit("live", suspend=False)
+
+
+def test_an_operator_restart_and_a_helm_upgrade_disturb_no_pod(run, chart, operator_pod, tmp_path):
+    """Also pitfall 48."""
+    before = containers(run)
+    operator_pod(0)
+    operator_pod(1)
+    assert chart.attempt("exec", "deployment/headway-operator", "--", "whoami").stderr.count("cannot find name") == 1
+    goes_on(run)
+
+    newer = shutil.copytree(CHART, tmp_path / "chart")
+    definition = newer / "files" / "crd.yaml"
+    definition.write_text(definition.read_text().replace("- trun\n", "- trun\n    - newer\n"))
+    upgrade = ["upgrade", "headway", newer, "--namespace=headway", "--reuse-values", "--force-conflicts", "--wait"]
+    helm(*upgrade, "--set=runImage=localhost/headway:newer")
+    try:
+        assert "newer" in chart.get("crd", "trainingruns.headway.dev")["spec"]["names"]["shortNames"]
+        assert goes_on(run)["image"] == "localhost/headway:test"
+        assert containers(run) == before
+    finally:
+        helm(*upgrade[:2], CHART, *upgrade[3:], "--set=runImage=")
+
+
+@pytest.mark.parametrize("role", ["controller", "redis", "reward", "rollout", "trainer"])
+def test_the_run_goes_on_after_a_pod_is_killed_and_after_it_is_deleted(run, role):
+    """Pitfall 44."""
+    (container,) = containers(run, role)
+    tasks = subprocess.check_output(["ctr", "--namespace=k8s.io", "tasks", "list"], text=True).splitlines()
+    (pid,) = (int(task.split()[1]) for task in tasks if task.split()[0] == container.partition("://")[2])
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not psutil.pid_exists(pid))
+    status = run.until("live", lambda status: status.get("lastRestart", "").startswith(f"live-{role}"))
+    assert "status 137" in status["lastRestart"]
+    goes_on(run)
+    run.kubectl("delete", "pods", f"--selector=headway.dev/run=live,headway.dev/role={role}")
+
+
+def test_a_new_trainer_template_never_gives_two_trainers(run):
+    """Pitfalls 45 and 47."""
+    before, changed = containers(run, "trainer"), {"metadata": {"annotations": {"changed": "yes"}}}
+    run.edit("live", trainer={"podTemplate": changed})
+    while not (now := containers(run, "trainer") - {None}) or now == before:
+        pods = run.of_run("pods", "live", "trainer")
+        assert sum(pod["status"]["phase"] in ("Pending", "Running") for pod in pods) <= 1
+    assert not now & before
+    goes_on(run)
+    kind, size = run.kubectl("exec", "deployment/live-trainer", "--", "df", "--output=fstype,size", "/dev/shm").split()[
+        2:
+    ]
+    assert kind == "tmpfs" and int(size) > 1 << 20
+
+
+def test_every_query_of_the_dashboards_returns_data(run, tmp_path):
+    (shipped,) = (each for each in chart_objects() if each["kind"] == "ConfigMap")
+    boards = [json.loads(text) for text in shipped["data"].values()]
+    queries = [target["expr"] for board in boards for panel in board["panels"] for target in panel["targets"]]
+    for board in boards:
+        choices = [each["query"] for each in board["templating"]["list"] if each["type"] == "query"]
+        queries += [
+            f"count by ({label[:-1]}) ({series})"
+            for series, label in (each.removeprefix("label_values(").split(", ") for each in choices)
+        ]
+    for name, value in {"$namespace": run.name, "$run": "live", "$window": "1m"}.items():
+        queries = [query.replace(name, value) for query in queries]
+    assert len(boards) == 2 and len(queries) > 40
+
+    with prometheus(tmp_path):
+        deadline = time.monotonic() + 90
+        while queries := [query for query in queries if not any(each["value"][1] != "NaN" for each in ask(query))]:
+            assert time.monotonic() < deadline, queries
+            time.sleep(2)
+        parts = ask("headway_staleness - ignoring (part) sum without (part) (headway_staleness_part)")
+        assert any(abs(float(each["value"][1])) < 1e-9 for each in parts if each["metric"]["role"] == "controller")
+        assert not ask("ALERTS")
