@@ -114,3 +114,19 @@ def test_the_simulation_catches_a_composition_that_looks_only_at_what_is_due_now
 
     monkeypatch.setattr(incarnation, "compose", short_sighted)
     assert any(max(run.gaps) > run.limit for run in map(Simulation, range(30)))
+
+
+def test_live_changes_keep_each_draw_within_the_limit_that_it_was_leased_under():
+    class Edited(Simulation):
+        def react(self):
+            if self.rng.random() < 0.05:
+                adaptive = {"maxVersionGap": self.rng.randint(0, 5), "minAsyncRatio": 1, "maxAsyncRatio": 1}
+                self.controller.spec = make_spec(
+                    steps=STEPS, algorithm={"promptsPerStep": self.size}, adaptiveAsync=adaptive
+                )
+            super().react()
+            assert all(draw.due >= self.step for draw in self.controller.ledger)
+
+    for seed in range(60):
+        run = Edited(seed)
+        assert sorted(each.draw for each in run.settled) == list(range(STEPS * run.size))

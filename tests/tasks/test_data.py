@@ -1,5 +1,8 @@
 import json
 import re
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from hypothesis import given
@@ -59,3 +62,14 @@ def test_the_order_of_rows_is_fixed_for_good():
     """Stored runs resume by draw number, so this order is part of their format."""
     assert [locate_draw(draw, 5, 7)[1] for draw in range(10)] == [4, 1, 2, 3, 0, 3, 2, 0, 1, 4]
     assert [locate_draw(draw, 5, 8)[1] for draw in range(10)] != [4, 1, 2, 3, 0, 3, 2, 0, 1, 4]
+
+
+def test_a_url_gives_the_same_rows_as_the_file_and_its_errors_quote_no_secret(tmp_path):
+    (tmp_path / "d.jsonl").write_bytes(b'\xef\xbb\xbf{"prompt": "a"}\r\n{"prompt": "b"}')
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        site = f"127.0.0.1:{server.server_port}"
+        assert Dataset(f"http://{site}/d.jsonl?x=1").fingerprint() == Dataset(str(tmp_path / "d.jsonl")).fingerprint()
+        with pytest.raises(BadInputError, match=f"^cannot download http://{site}/absent: the server answered 404$"):
+            Dataset(f"http://user:secret@{site}/absent?signature=secret")
+        server.shutdown()

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from headway.errors import BadInputError
+from headway.runtime.sources import check_size
 from headway.spec.models import TrainingRun
 from headway.tasks.data import Dataset
 from headway_operator.names import Json
@@ -40,8 +41,6 @@ def bundle(run: TrainingRun, base: Path, extra: Sequence[Path]) -> tuple[Json, d
         return str(Path(name).relative_to(base)) if Path(name).is_relative_to(base) else name
 
     train = spec["data"]["train"]
-    if is_here(train):
-        Dataset(train)
     spec["data"]["train"] = send(Path(train)) if is_here(train) else as_written(train)
     for function in spec["reward"]["functions"]:
         file, _, name = function.get("python", "").rpartition(":")
@@ -54,6 +53,9 @@ def bundle(run: TrainingRun, base: Path, extra: Sequence[Path]) -> tuple[Json, d
     for path in extra:
         for found in sorted(each for each in path.rglob("*") if each.is_file()) if path.is_dir() else [path]:
             send(found.absolute())
+    check_size(files.values())
+    if spec["data"]["train"] in files:
+        Dataset(train)
     return document, files
 
 

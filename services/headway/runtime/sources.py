@@ -3,7 +3,7 @@
 import io
 import shutil
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from headway.errors import BadInputError
@@ -12,22 +12,25 @@ _PART = "headway-archive."
 _PART_BYTES = 900_000
 _MOST_BYTES = 32 << 20
 _MOST_BYTES_UNPACKED = 256 << 20
+_TOO_LARGE = (
+    f"the run's files are over {_MOST_BYTES >> 20} MiB compressed, or {_MOST_BYTES_UNPACKED >> 20} MiB as they are, "
+    "which is too much to keep in ConfigMaps; give the data as a URL, or on a volume"
+)
+
+
+def check_size(files: Iterable[Path]) -> None:
+    if sum(path.stat().st_size for path in files) > _MOST_BYTES_UNPACKED:
+        raise BadInputError(_TOO_LARGE)
 
 
 def pack(files: Mapping[str, Path]) -> dict[str, bytes]:
     """The parts, by their keys. The same files always give the same parts."""
     archive = io.BytesIO()
-    too_large = BadInputError(
-        f"the run's files are over {_MOST_BYTES >> 20} MiB compressed, or {_MOST_BYTES_UNPACKED >> 20} MiB as they "
-        "are, which is too much to keep in ConfigMaps; give the data as a URL, or on a volume"
-    )
-    if sum(path.stat().st_size for path in files.values()) > _MOST_BYTES_UNPACKED:
-        raise too_large
     with zipfile.ZipFile(archive, "w") as writer:
         for name, path in sorted(files.items()):
             writer.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
     if len(whole := archive.getvalue()) > _MOST_BYTES:
-        raise too_large
+        raise BadInputError(_TOO_LARGE)
     starts = range(0, len(whole), _PART_BYTES)
     return {f"{_PART}{index:03}": whole[start : start + _PART_BYTES] for index, start in enumerate(starts)}
 

@@ -93,9 +93,7 @@ class RunStorage:
         owner = self.head.owner
         name = f"step-{step:06}-owner-{owner}"
         checkpoint, segment = f"checkpoints/{name}", f"history/logs/{name}"
-        for file in staged.rglob("*"):
-            if file.is_file():
-                self._store.put(f"{checkpoint}/{file.relative_to(staged).as_posix()}", file)
+        self._upload(staged, checkpoint)
         for log in LOGS:
             self._store.put(f"{segment}/{log}", log_lines[log].encode())
         self._append(Record(owner, step, [*self.head.checkpoints, checkpoint][-keep:], segment))
@@ -121,9 +119,9 @@ class RunStorage:
 
     def publish_model(self) -> None:
         """Make the newest checkpoint's model the run's `model/`. What a user has added there stays."""
-        for file in self.files_under(f"{self.head.checkpoints[-1]}/model"):
-            # S3's `copy` stops at 5 GB. A local one is a hard link, through which an edit would change the checkpoint.
-            self._store.put(f"model/{file.name}", file.chunks)
+        # S3's `copy` stops at 5 GB. A local one is a hard link, through which an edit would change the checkpoint.
+        with self.on_disk(f"{self.head.checkpoints[-1]}/model") as model:
+            self._upload(model, "model")
 
     def files_under(self, prefix: str) -> Iterator[StoredFile]:
         for found in self._store.list(prefix).collect():
@@ -172,6 +170,11 @@ class RunStorage:
 
     def _read(self, path: str) -> bytes:
         return bytes(self._store.get(path).bytes())
+
+    def _upload(self, folder: Path, prefix: str) -> None:
+        for file in folder.rglob("*"):
+            if file.is_file():
+                self._store.put(f"{prefix}/{file.relative_to(folder).as_posix()}", file)
 
     def _chunks(self, path: str, size: int) -> Iterator[bytes]:
         """In ranges, because an object store's client limits the time of each request."""
