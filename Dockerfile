@@ -6,7 +6,8 @@ ARG BASE=python:3.12-slim
 FROM ${BASE}
 
 ENV PATH=/opt/headway/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PYTHONUNBUFFERED=1
-# PyPI's torch brings its own CUDA libraries, so the node needs only the driver.
+# PyPI's torch brings its own CUDA libraries, so the node needs only the driver, which GKE mounts at this path.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ARG TORCH_INDEX=
 COPY constraints.txt /source/
 RUN python3 -m venv /opt/headway \

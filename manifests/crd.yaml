@@ -113,6 +113,9 @@ spec:
                     type: string
                     minLength: 1
                     maxLength: 4096
+                x-kubernetes-validations:
+                - rule: self.train.split('?')[0] == oldSelf.train.split('?')[0]
+                  message: train cannot change, but for a URL's query, because the run's checkpoints depend on it
               reward:
                 description: How answers are scored.
                 type: object
@@ -572,9 +575,11 @@ spec:
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     maxLength: 253
                   size:
-                    description: The size of the claim that the operator makes when neither of those is given. It may be raised.
-                    x-kubernetes-preserve-unknown-fields: true
-                    pattern: ^[0-9]+(\.[0-9]+)?([KMGTP]i|[mkMGTP])?$
+                    description: The size of the claim that the operator makes when neither is given. To grow it later, edit
+                      the claim.
+                    type: string
+                    pattern: ^[0-9]+(\.[0-9]+)?[MGTP]i?$
+                    maxLength: 20
                     default: 100Gi
                   storageClassName:
                     description: That claim's class. Without it, the cluster's default.
@@ -603,6 +608,9 @@ spec:
                 - rule: has(self.claimName) == has(oldSelf.claimName) && (!has(self.claimName) || self.claimName == oldSelf.claimName)
                   fieldPath: .claimName
                   message: cannot change, because the run's checkpoints depend on it; start a run with another name
+                - rule: has(self.size) == has(oldSelf.size) && (!has(self.size) || self.size == oldSelf.size)
+                  fieldPath: .size
+                  message: cannot change, because the run's checkpoints depend on it; start a run with another name
                 - rule: has(self.storageClassName) == has(oldSelf.storageClassName) && (!has(self.storageClassName) || self.storageClassName
                     == oldSelf.storageClassName)
                   fieldPath: .storageClassName
@@ -629,8 +637,8 @@ spec:
                 description: Cluster only. While true, the run is saved and has no pods.
                 type: boolean
                 default: false
-              pendingSeconds:
-                description: Cluster only. The run fails, and frees its pods, when some role has had no started pod for this
+              startupSeconds:
+                description: Cluster only. The run fails, and frees its pods, when some role has had no ready pod for this
                   long.
                 type: integer
                 minimum: 1
@@ -654,9 +662,6 @@ spec:
               message: 'data.train is a relative path: use `headway submit`, or name a ConfigMap that holds it in files.configMaps'
             - rule: has(self.files) || self.reward.functions.all(f, !has(f.python) || f.python.startsWith('/'))
               message: 'a reward''s file is a relative path: use `headway submit`, or name a ConfigMap that holds it in files.configMaps'
-            - rule: has(self.data) == has(oldSelf.data) && (!has(self.data) || self.data == oldSelf.data)
-              fieldPath: .data
-              message: cannot change, because the run's checkpoints depend on it; start a run with another name
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
               fieldPath: .seed
               message: cannot change, because the run's checkpoints depend on it; start a run with another name
@@ -698,7 +703,7 @@ spec:
                   - lastTransitionTime
                   properties:
                     type:
-                      description: '`Applied`, `PodsStarted`, `Ready`, `Suspended`, `Succeeded` or `Failed`.'
+                      description: '`Applied`, `Running`, `Ready`, `Suspended`, `Succeeded` or `Failed`.'
                       type: string
                     status:
                       description: Whether it holds.
@@ -726,7 +731,10 @@ spec:
                 description: How many times the run has been started or resumed.
                 type: integer
               image:
-                description: The image in use. It stays the same when the operator's default changes, until the run next resumes.
+                description: The image in use.
+                type: string
+              defaultImage:
+                description: The operator's default when the run last started or resumed. An upgrade does not change it.
                 type: string
               step:
                 description: Finished steps.
@@ -762,12 +770,16 @@ spec:
                 required:
                 - reason
                 - cause
+                - specDigest
                 properties:
                   reason:
                     description: In one word.
                     type: string
                   cause:
                     description: In full.
+                    type: string
+                  specDigest:
+                    description: Of the spec that failed. A change to it starts the run again.
                     type: string
               claimName:
                 description: The claim that holds the run folder, unless that is at `storage.url`.

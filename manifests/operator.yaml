@@ -149,6 +149,7 @@ spec:
           args:
             - --image=headway:0.1.0
             - --namespace=headway
+            - --metrics-namespace=monitoring
             - --http=:8080
           ports:
             - {name: metrics, containerPort: 8080}

@@ -133,7 +133,7 @@ def fleet_panels() -> list[Json]:
     def each_run(title: str, about: str, query: str, unit: str = "short") -> Json:
         drawn = graph(title, about, {RUN_NAME: query}, unit)
         url = "/d/headway-run?var-namespace=${__field.labels.namespace}&var-run=${__field.labels.run}"
-        unused = dict.fromkeys(("asDropdown", "targetBlank", "includeVars"), False) | {"tags": []}
+        unused: Json = dict.fromkeys(("asDropdown", "targetBlank", "includeVars"), False) | {"tags": []}
         link = {"title": "Open this run", "url": url, "type": "link", "icon": "", "tooltip": "", "keepTime": True}
         drawn["fieldConfig"]["defaults"]["links"] = [link | unused]
         return drawn

@@ -13,6 +13,9 @@ runImage: ""
 # Serve only this namespace, with a Role there in place of a ClusterRole.
 watchNamespace: ""
 
+# Your Prometheus's namespace. Each run's NetworkPolicy lets it, and no other, reach the metrics port.
+metricsNamespace: monitoring
+
 crd:
   # Install the CRD, and upgrade it with the chart. Only one release in a cluster can.
   install: true

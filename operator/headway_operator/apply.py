@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from headway_operator.api import Api, RefusedError
 from headway_operator.cache import Cache, Key, content_of, digest
+from headway_operator.merge import merge
 from headway_operator.names import RUN_UID, Json, RunRef
 from headway_operator.observe import Problem
 
@@ -22,7 +23,7 @@ class Applier:
         self._api = api
         self._cache = cache
         self._run = run
-        self._objects = cache.families[run.uid].objects
+        self._objects = cache.families[run.namespace, run.uid].objects
         self._applied: dict[Key, tuple[bytes, bytes]] = {}
         self._refused: dict[Key, tuple[bytes, float, Problem]] = {}
         self._pause = 1.0
@@ -50,7 +51,10 @@ class Applier:
         return (body["kind"], body["metadata"]["name"]) in self._objects
 
     async def _apply(self, key: Key, body: Json) -> Problem | None:
-        sent, live = digest(body), self._objects.get(key)
+        live = self._objects.get(key)
+        if live and live.size:  # A claim grows by hand. Asking for the old size would get the whole apply refused.
+            body = merge(body, {"spec": {"resources": {"requests": {"storage": live.size}}}})
+        sent = digest(body)
         if live and self._applied.get(key) == (sent, live.content):
             return None
         if (refused := self._refused.get(key)) and refused[0] == sent and time.monotonic() < refused[1]:

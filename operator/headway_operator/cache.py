@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import json
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from headway_operator.names import ROLE, ROLES, RUN_UID, Json
 from headway_operator.observe import Exit, Pod, Problem, refusal_of_pods
@@ -27,6 +27,8 @@ class Live:
     role: str | None = None
     refusal: Problem | None = None
     pod: Pod | None = None
+    size: str | None = None
+    """A claim's."""
 
 
 @dataclass
@@ -46,9 +48,11 @@ class Family:
 
 class Cache:
     def __init__(self) -> None:
-        self.families: dict[str, Family] = defaultdict(Family)
-        """By the run's uid."""
+        self.families: dict[tuple[str, str], Family] = defaultdict(Family)
+        """By namespace and the run's uid: anyone can put that uid in a label, in a namespace of their own."""
         self.new_run = asyncio.Event()
+        self._deleted: dict[str, dict[str, int]] = defaultdict(dict)
+        """By kind, the version at which each uid went, until a list is taken after that."""
         self.watch_events: Counter[str] = Counter()
 
     def see(self, kind: str, body: Json, gone: bool = False) -> None:
@@ -57,14 +61,15 @@ class Cache:
         uid = metadata["uid"] if kind == "TrainingRun" else metadata.get("labels", {}).get(RUN_UID)
         if not uid:
             return
-        family, key, live = self.families[uid], (kind, metadata["name"]), _summary(kind, body)
+        family, key, live = self.families[metadata["namespace"], uid], (kind, metadata["name"]), _summary(kind, body)
         known = family.objects.get(key)
-        if known and known.version > live.version:
+        if max(known.version if known else 0, self._deleted[kind].get(live.uid, 0)) > live.version:
             return
         if (pod := live.pod) and pod.role == "trainer" and pod.exit:
             earlier = family.trainer_exits.get(pod.attempt, pod.exit)
             family.trainer_exits[pod.attempt] = max(pod.exit, earlier, key=lambda each: each.at)
         if gone:
+            self._deleted[kind][live.uid] = live.version
             self._forget(family, key)
             return
         family.objects[key] = live
@@ -74,22 +79,18 @@ class Cache:
             kept = ("namespace", "name", "uid", "generation", "resourceVersion", "deletionTimestamp")
             trimmed = {name: metadata[name] for name in kept if name in metadata}
             family.run = {"metadata": trimmed, "spec": body["spec"], "status": body.get("status", {})}
-        if not known or (known.uid, known.content, known.refusal, known.pod) != (
-            live.uid,
-            live.content,
-            live.refusal,
-            pod,
-        ):
+        if not known or replace(known, version=live.version) != live:
             family.changed.set()
 
     def keep_only(self, kind: str, uids: set[str], version: int) -> None:
         """After a whole list, taken at `version`. A watch that starts afresh tells of no deletion that it missed."""
-        for uid, family in list(self.families.items()):
+        self._deleted[kind] = {uid: at for uid, at in self._deleted[kind].items() if at > version}
+        for place, family in list(self.families.items()):
             for key, live in list(family.objects.items()):
                 if key[0] == kind and live.uid not in uids and live.version <= version:
                     self._forget(family, key)
             if not family.objects:
-                del self.families[uid]
+                del self.families[place]
 
     def _forget(self, family: Family, key: Key) -> None:
         family.objects.pop(key, None)
@@ -113,4 +114,5 @@ def _summary(kind: str, body: Json) -> Live:
         role=metadata.get("labels", {}).get(ROLE),
         refusal=refusal_of_pods(body) if kind == "Deployment" else None,
         pod=Pod.of(body) if kind == "Pod" else None,
+        size=body["spec"]["resources"]["requests"]["storage"] if kind == "PersistentVolumeClaim" else None,
     )

@@ -15,12 +15,13 @@ from headway_operator.handlers import registry_for, watch_settings
 from headway_operator.metrics import Fleet
 from headway_operator.names import RunRef
 from headway_operator.reconcile import Context, Reconciler
+from headway_operator.render import Callers
 from headway_operator.sweep import Sweeper
 
 _TURNS = 8
 
 
-async def operate(image: str, namespace: str, watched_namespace: str | None, http: str, sweep_seconds: float) -> None:
+async def operate(image: str, callers: Callers, watched_namespace: str | None, http: str, sweep_seconds: float) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)
     os.environ.setdefault("USER", "headway")  # kopf asks for the user's name, which the passwd file need not have.
@@ -31,7 +32,7 @@ async def operate(image: str, namespace: str, watched_namespace: str | None, htt
 
     async with client.ApiClient() as connection:
         cache = Cache()
-        context = Context(Api(connection), cache, image, namespace, asyncio.Semaphore(_TURNS))
+        context = Context(Api(connection), cache, image, callers, asyncio.Semaphore(_TURNS))
         sweeper = Sweeper(context.api, cache, watched_namespace, sweep_seconds)
         REGISTRY.register(Fleet(cache))
         async with health_server(http, sweeper.has_swept.is_set, sweeper.is_alive), asyncio.TaskGroup() as tasks:
@@ -51,12 +52,12 @@ async def operate(image: str, namespace: str, watched_namespace: str | None, htt
 
 
 async def _follow_runs(context: Context) -> None:
-    following: dict[str, asyncio.Task[None]] = {}
+    following: dict[tuple[str, str], asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as tasks:
         while True:
             context.cache.new_run.clear()
-            following = {uid: task for uid, task in following.items() if not task.done()}
-            for uid, family in context.cache.families.items():
-                if family.run and uid not in following:
-                    following[uid] = tasks.create_task(Reconciler(context, RunRef.of(family.run)).follow())
+            following = {key: task for key, task in following.items() if not task.done()}
+            for key, family in context.cache.families.items():
+                if family.run and key not in following:
+                    following[key] = tasks.create_task(Reconciler(context, RunRef.of(family.run)).follow())
             await context.cache.new_run.wait()

@@ -9,8 +9,8 @@ Json = dict[str, Any]
 
 GROUP, VERSION = "headway.dev", "v1alpha1"
 RUN, RUN_UID, ROLE, ATTEMPT = (f"{GROUP}/{key}" for key in ("run", "run-uid", "role", "attempt"))
-IMAGE = f"{GROUP}/image"
-"""An annotation of a run's claim, so that it can be read when the run is gone."""
+READER = f"{GROUP}/reader"
+"""An annotation of a run's claim, with what a pod needs to read it when the run is gone."""
 ROLES = ("trainer", "controller", "redis", "rollout", "reward")
 CONTAINER = "main"
 GRPC_PORT, HTTP_PORT, REDIS_PORT = 50051, 8080, 6379

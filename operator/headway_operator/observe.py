@@ -52,9 +52,15 @@ class Pod:
     over: bool = False
     """It holds no resources any more, as after an eviction."""
     restarts: int = 0
+    eviction: str | None = None
+    """Why the kubelet ended or rejected it."""
     exit: Exit | None = None
     problem: Problem | None = None
     """What keeps it from starting."""
+
+    @property
+    def deaths(self) -> int:
+        return self.restarts + bool(self.eviction)
 
     @classmethod
     def of(cls, pod: Json) -> Self:
@@ -62,7 +68,7 @@ class Pod:
         conditions = {each["type"]: each for each in status.get("conditions", [])}
         containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
         main: Json = next((each for each in containers if each["name"] == CONTAINER), {})
-        ended = Exit.latest_of(main)
+        ended, evicted = Exit.latest_of(main), status.get("phase") == "Failed" and "reason" in status
         return cls(
             name=metadata["name"],
             role=metadata.get("labels", {}).get(ROLE, ""),
@@ -75,6 +81,7 @@ class Pod:
             leaving="deletionTimestamp" in metadata,
             over=status.get("phase") in ("Succeeded", "Failed"),
             restarts=main.get("restartCount", 0),
+            eviction=f"{status['reason']}: {status.get('message', '')}" if evicted else None,
             exit=ended,
             problem=_problem(conditions.get("PodScheduled", {}), containers),
         )

@@ -17,12 +17,13 @@ _LIVE = ("steps", "adaptiveAsync")
 
 
 def service_settings(spec: Spec) -> Json:
-    """What the services read of a run file. Replica counts and all that shapes pods are left out."""
-    whole = {"model", "data", "steps", "seed", "stall_seconds", "algorithm", "sampling", "adaptive_async", "checkpoint"}
-    return spec.model_dump(include=whole, exclude_none=True) | {
-        "reward": spec.reward.model_dump(include={"functions", "timeout_seconds"}, exclude_none=True),
-        "rollout": spec.rollout.model_dump(include={"engine"}),
-    }
+    """What the services read of a run file. Replica counts and all that shapes pods are left out.
+
+    So are defaults: a run keeps its image through an upgrade, and that image would refuse a setting that is new.
+    """
+    whole = ("model", "data", "steps", "seed", "stall_seconds", "algorithm", "sampling", "adaptive_async", "checkpoint")
+    read: Json = dict.fromkeys(whole, True) | {"reward": {"functions", "timeout_seconds"}, "rollout": {"engine"}}
+    return {key: value for key, value in spec.model_dump(include=read, exclude_defaults=True).items() if value != {}}
 
 
 def run_folder(name: str, url: str | None) -> str:

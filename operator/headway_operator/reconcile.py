@@ -7,18 +7,19 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from headway.errors import BadInputError
-from headway.spec.load import check_document
+from headway.spec.load import spec_of
 from headway.spec.models import Spec
 from headway.wire.live_pb2 import Progress, Settings
 from headway_operator import link
 from headway_operator.api import Api, ApiAwayError, RefusedError
 from headway_operator.apply import Applier
 from headway_operator.cache import Cache
-from headway_operator.decide import Seen, current_pods, decide, earlier_trainer, refuse
+from headway_operator.decide import decide, refuse
 from headway_operator.metrics import ERRORS
 from headway_operator.names import Json, RunRef
 from headway_operator.observe import Pod, Problem
-from headway_operator.render import render
+from headway_operator.render import Callers, render
+from headway_operator.seen import Seen, Tally, current_pods, earlier_trainer
 from headway_operator.status import Status
 from headway_operator.story import Event, story
 
@@ -35,8 +36,7 @@ class Context:
     api: Api
     cache: Cache
     default_image: str
-    namespace: str
-    """The operator's own."""
+    callers: Callers
     turns: asyncio.Semaphore
     """Bounds the requests in flight. Runs take turns in order, and none holds its turn while it waits for a pod."""
 
@@ -45,11 +45,10 @@ class Reconciler:
     def __init__(self, context: Context, run: RunRef) -> None:
         self._context = context
         self._run = run
-        self._family = context.cache.families[run.uid]
+        self._family = context.cache.families[run.namespace, run.uid]
         self._applier = Applier(context.api, context.cache, run)
         self._rendered: tuple[object, list[Json]] = None, []
-        self._furthest_step = 0
-        self._restarts_then: dict[str, int] = {}
+        self._tally = Tally()
 
     async def follow(self) -> None:
         """Until the run is deleted. Its objects then go by their owner references, with or without the operator."""
@@ -74,7 +73,7 @@ class Reconciler:
     async def _pass(self, body: Json) -> Status:
         before = Status.model_validate(body["status"])
         try:
-            spec = _spec_of(body)
+            spec = spec_of(body)
         except BadInputError as error:
             async with self._context.turns:
                 status = await self._publish(before, refuse(before, self._look(body, before, None), str(error)))
@@ -99,11 +98,8 @@ class Reconciler:
         return status
 
     def _look(self, body: Json, status: Status, progress: Progress | None) -> Seen:
-        family, pods, step = self._family, self._family.pods, progress.step if progress else 0
-        # While a role has no pod, the others may die of waiting for it.
-        if step > self._furthest_step or status.phase == "Pending":
-            self._furthest_step, self._restarts_then = max(step, self._furthest_step), {}
-        self._restarts_then = {pod.name: self._restarts_then.get(pod.name, pod.restarts) for pod in pods}
+        family, pods = self._family, self._family.pods
+        deaths = self._tally.deaths(status, pods, progress)
         return Seen(
             generation=body["metadata"]["generation"],
             now=datetime.now(UTC).replace(microsecond=0),
@@ -112,7 +108,8 @@ class Reconciler:
             refused_pods={live.role: live.refusal for live in family.objects.values() if live.role and live.refusal},
             progress=progress,
             trainer_exit=family.trainer_exits.get(str(status.attempt)),
-            deaths={pod.name: pod.restarts - self._restarts_then[pod.name] for pod in pods},
+            unreachable=self._tally.unreachable,
+            deaths=deaths,
         )
 
     async def _explained(self, seen: Seen) -> Seen:
@@ -121,10 +118,11 @@ class Reconciler:
         async def explained(pod: Pod) -> Pod:
             if pod.started or pod.problem or not pod.scheduled or (seen.now - pod.created).total_seconds() < 10:
                 return pod
-            about = f"involvedObject.kind=Pod,involvedObject.name={pod.name},type=Warning,source=kubelet"
+            about = f"involvedObject.kind=Pod,involvedObject.name={pod.name},type=Warning"
             async for events, _ in self._context.api.listing("Event", self._run.namespace, fieldSelector=about):
                 for event in events:
-                    pod = replace(pod, problem=Problem(event["reason"], event["message"]))
+                    if event["reason"] != "FailedScheduling":  # That one is over.
+                        pod = replace(pod, problem=Problem(event["reason"], event["message"]))
             return pod
 
         return replace(seen, pods=[await explained(pod) for pod in seen.pods])
@@ -134,7 +132,8 @@ class Reconciler:
         settings = Settings(
             run=self._run.run_id(status.attempt or 0),
             steps=spec.steps,
-            adaptive_async_json=spec.adaptive_async.model_dump_json(),
+            adaptive_async_json=spec.adaptive_async.model_dump_json(exclude_defaults=True),
+            waiting_for_pods=status.phase != "Running",
             failure=status.failure.cause if status.failure else "",
         )
         addresses = {pod.role: pod.address for pod in current_pods(status, self._family.pods) if pod.address}
@@ -144,7 +143,7 @@ class Reconciler:
     async def _act(self, body: Json, spec: Spec, status: Status) -> None:
         key = body["metadata"]["generation"], status.image, status.attempt
         if key != self._rendered[0]:
-            objects = render(self._run, spec, status.image or "", status.attempt or 0, self._context.namespace)
+            objects = render(self._run, spec, status.image or "", status.attempt or 0, self._context.callers)
             self._rendered = key, objects
         wanted = self._rendered[1]
         if not status.is_active or earlier_trainer(status, self._family.pods):
@@ -156,7 +155,13 @@ class Reconciler:
         lifetime, ended = spec.ttl_seconds_after_finished, status.completion_time
         has_expired = ended and lifetime is not None and (datetime.now(UTC) - ended).total_seconds() >= lifetime
         latest = self._family.run
-        if has_expired and latest and latest["metadata"]["generation"] == body["metadata"]["generation"]:
+        # A refused claim may still have the owner reference that its user has just asked to be rid of.
+        if (
+            has_expired
+            and not self._applier.refusal
+            and latest
+            and latest["metadata"]["generation"] == body["metadata"]["generation"]
+        ):
             unchanged = {"uid": self._run.uid, "resourceVersion": latest["metadata"]["resourceVersion"]}
             await self._context.api.delete("TrainingRun", self._run.namespace, self._run.name, **unchanged)
 
@@ -186,9 +191,3 @@ class Reconciler:
         } | event._asdict()
         with suppress(RefusedError, ApiAwayError):  # The status has it too.
             await self._context.api.create(body)
-
-
-def _spec_of(body: Json) -> Spec:
-    run = RunRef.of(body)
-    head = {key: run.reference()[key] for key in ("apiVersion", "kind")}
-    return check_document(head | {"metadata": {"name": run.name}, "spec": body["spec"]}, run.name).spec

@@ -1,12 +1,24 @@
 """From a run to its Kubernetes objects. A pure function."""
 
+import json
+from typing import NamedTuple
+
 import yaml
 
 from headway.spec.models import Spec
-from headway_operator.names import GRPC_PORT, HTTP_PORT, IMAGE, KINDS, REDIS_PORT, ROLES, Json, RunRef
+from headway_operator.names import GRPC_PORT, HTTP_PORT, KINDS, READER, REDIS_PORT, ROLES, Json, RunRef
 from headway_operator.pods import pod_template, service_settings
+from headway_operator.reader import reader_essentials
 
-OPERATOR_LABELS = {"app.kubernetes.io/name": "headway-operator"}
+_NAMESPACE_NAME = "kubernetes.io/metadata.name"
+_OPERATOR_LABELS = {"app.kubernetes.io/name": "headway-operator"}
+
+
+class Callers(NamedTuple):
+    """The namespaces from which calls may reach a run's pods."""
+
+    operator: str
+    metrics: str
 
 
 def replicas_of(spec: Spec) -> dict[str, int]:
@@ -15,14 +27,14 @@ def replicas_of(spec: Spec) -> dict[str, int]:
     return {role: getattr(getattr(spec, role), "replicas", 1) for role in ROLES if role != "redis" or not own_redis}
 
 
-def render(run: RunRef, spec: Spec, image: str, attempt: int, operator_namespace: str) -> list[Json]:
+def render(run: RunRef, spec: Spec, image: str, attempt: int, callers: Callers) -> list[Json]:
     """In the order to apply them: what pods need comes before any pod."""
     replicas = replicas_of(spec)
     ports = {"controller": GRPC_PORT, "trainer": GRPC_PORT, "redis": REDIS_PORT}
     return [
         *([_claim(run, spec, image)] if spec.storage.needs_a_claim else []),
         _run_file(run, spec),
-        _network_policy(run, operator_namespace),
+        _network_policy(run, callers),
         *(_service(run, role, port) for role, port in ports.items() if role in replicas),
         *(_deployment(run, role, n, pod_template(run, spec, role, image, attempt)) for role, n in replicas.items()),
     ]
@@ -40,7 +52,7 @@ def _claim(run: RunRef, spec: Spec, image: str) -> Json:
     if storage.storage_class_name:
         wanted["storageClassName"] = storage.storage_class_name
     claim = _object(run, "PersistentVolumeClaim", run.claim, spec=wanted)
-    claim["metadata"]["annotations"] = {IMAGE: image}
+    claim["metadata"]["annotations"] = {READER: json.dumps(reader_essentials(spec, image), sort_keys=True)}
     if not storage.delete_with_run:
         del claim["metadata"]["ownerReferences"]
     return claim
@@ -52,16 +64,13 @@ def _run_file(run: RunRef, spec: Spec) -> Json:
     return _object(run, "ConfigMap", run.child("run"), data={"run.yaml": text})
 
 
-def _network_policy(run: RunRef, operator_namespace: str) -> Json:
+def _network_policy(run: RunRef, callers: Callers) -> Json:
     own_pods = {"matchLabels": run.selector()}
-    operator = {
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": operator_namespace}},
-        "podSelector": {"matchLabels": OPERATOR_LABELS},
-    }
+    operator, metrics = ({"namespaceSelector": {"matchLabels": {_NAMESPACE_NAME: name}}} for name in callers)
     ingress = [
         {"from": [{"podSelector": own_pods}]},
-        {"from": [operator], "ports": [{"port": GRPC_PORT}]},
-        {"ports": [{"port": HTTP_PORT}]},
+        {"from": [operator | {"podSelector": {"matchLabels": _OPERATOR_LABELS}}], "ports": [{"port": GRPC_PORT}]},
+        {"from": [metrics], "ports": [{"port": HTTP_PORT}]},
     ]
     policy = {"podSelector": own_pods, "policyTypes": ["Ingress"], "ingress": ingress}
     return _object(run, "NetworkPolicy", run.child("run"), spec=policy)

@@ -17,7 +17,7 @@ class _Block(Section):
 
 class Condition(_Block):
     type: str
-    """`Applied`, `PodsStarted`, `Ready`, `Suspended`, `Succeeded` or `Failed`."""
+    """`Applied`, `Running`, `Ready`, `Suspended`, `Succeeded` or `Failed`."""
     status: Literal["True", "False"]
     """Whether it holds."""
     reason: str
@@ -42,6 +42,8 @@ class Failure(_Block):
     """In one word."""
     cause: str
     """In full."""
+    spec_digest: str
+    """Of the spec that failed. A change to it starts the run again."""
 
 
 class Status(_Block):
@@ -56,7 +58,9 @@ class Status(_Block):
     attempt: int | None = None
     """How many times the run has been started or resumed."""
     image: str | None = None
-    """The image in use. It stays the same when the operator's default changes, until the run next resumes."""
+    """The image in use."""
+    default_image: str | None = None
+    """The operator's default when the run last started or resumed. An upgrade does not change it."""
     step: int | None = None
     """Finished steps."""
     reward: float | None = None

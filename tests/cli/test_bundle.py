@@ -25,6 +25,19 @@ def test_a_reward_brings_the_modules_that_it_imports_and_nothing_else(tmp_path):
     assert (spec["data"]["train"], spec["reward"]["functions"]) == ("data.jsonl", [{"python": "rewards.py:coin"}])
 
 
+def test_an_included_folder_leaves_its_hidden_files_at_home(tmp_path):
+    file = write_run(tmp_path, "hub/model")
+    for name in ("more/a.txt", "more/.env", "more/.git/config", "more/deep/b.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    assert set(bundled(file, extra=[tmp_path / "more"])[1]) == {
+        "data.jsonl",
+        "rewards.py",
+        "more/a.txt",
+        "more/deep/b.txt",
+    }
+
+
 def test_files_from_outside_the_run_files_folder_arrive_whole_where_the_spec_says(tmp_path):
     (tmp_path / "project").mkdir()
     file, row = write_run(tmp_path / "project", "hub/model"), f'{{"prompt": "{os.urandom(1 << 20).hex()}"}}\n'

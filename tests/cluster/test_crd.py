@@ -61,11 +61,18 @@ def test_what_a_checkpoint_depends_on_cannot_change(space):
         "spec.algorithm": {"algorithm": {"learningRate": 0.5}},
         "spec.model.name": {"model": {"name": "other"}},
         "spec.model.revision": {"model": {"revision": "v2"}},
+        "spec.storage.size": {"storage": {"size": "1Gi"}},
         "spec.storage.claimName": {"storage": {"claimName": "other"}},
     }.items():
         refusal = space.attempt("patch", "trainingrun", "run", "--type=merge", "-p", json.dumps({"spec": spec})).stderr
         assert f"{path}: " in refusal and "cannot change" in refusal
-    space.edit("run", steps=20, model={"precision": "float32"}, storage={"deleteWithRun": True})
+    space.edit(
+        "run",
+        steps=20,
+        data={"train": "/d?signature=new"},
+        model={"precision": "float32"},
+        storage={"deleteWithRun": True},
+    )
 
 
 def test_every_status_field_reads_back_and_shows_in_its_column(space, operator_process):
@@ -78,7 +85,8 @@ def test_every_status_field_reads_back_and_shows_in_its_column(space, operator_p
         **{"startTime": when, "completionTime": when, "rolloutReplicas": 3, "rolloutSelector": "a=b"},
         "conditions": [condition | {"lastTransitionTime": when}],
         "lastCheckpoint": {"step": 5, "path": "p"},
-        "failure": {"reason": "R", "cause": "c"},
+        "failure": {"reason": "R", "cause": "c", "specDigest": "d"},
+        "defaultImage": "d",
     }
     assert set(status) == set(keys_of(Status))
     space.apply(parked("run"))

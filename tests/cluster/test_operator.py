@@ -34,7 +34,7 @@ def test_a_run_gets_its_objects_and_drift_is_repaired_and_then_nothing_is_writte
         eventually(lambda: space.get("deployment", "run-rollout")["spec"]["replicas"] == 3)
         eventually(lambda: "steps: 9" in space.get("configmap", "run-run")["data"]["run.yaml"])
         eventually(lambda: "headway.dev/run-uid" in space.get("deployment", "run-reward")["metadata"]["labels"])
-        space.until("run", lambda status: condition(status, "PodsStarted")["reason"] == "Unschedulable")
+        space.until("run", lambda status: condition(status, "Running")["reason"] == "Unschedulable")
 
         time.sleep(5)
         writes, reads = operator.api.writes, operator.api.requests["GET"]
@@ -103,12 +103,12 @@ def test_a_broken_run_says_why_and_holds_up_no_other(space, operator_process):
 def test_a_run_that_cannot_be_scheduled_fails_in_time_and_starts_again_when_edited(space, operator_process):
     """Pitfall 43."""
     with operator_process():
-        space.apply(parked("run", pendingSeconds=15))
+        space.apply(parked("run", startupSeconds=15))
         wait_for_objects(space, "run")
         assert space.until_phase("run", "Failed")["failure"]["reason"] == "Unschedulable"
         eventually(lambda: not space.of_run("deployments,pods", "run"))
 
-        space.edit("run", pendingSeconds=1000)
+        space.edit("run", startupSeconds=1000)
         assert space.until_phase("run", "Pending")["attempt"] == 2
         wait_for_objects(space, "run")
         space.edit("run", deadlineSeconds=1, ttlSecondsAfterFinished=5)

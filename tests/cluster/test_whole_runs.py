@@ -109,6 +109,11 @@ def test_a_submitted_run_uses_its_local_files_an_object_store_and_the_users_redi
         server(*minio, env=os.environ | login | {"MINIO_BROWSER": "off"}),
         server(get_binary_path(), "--bind", NODE_IP, "--port", "6399", "--requirepass", "sesame", "--save", ""),
     ):
+        # A failure whose remedy is no change to the file.
+        node.kubectl("patch", "secret/s3", '--patch={"stringData": {"AWS_SECRET_ACCESS_KEY": "mistyped"}}')
+        refused = headway("submit", file, "--namespace", node.name, "--set", "steps=3")
+        assert refused.returncode == 2 and "cannot use s3://bucket/runs/test" in refused.stderr
+        node.kubectl("patch", "secret/s3", f"--patch={json.dumps({'stringData': keys})}")
         for steps in (3, 5):
             done = headway("submit", file, "--namespace", node.name, "--set", f"steps={steps}")
             assert done.returncode == 0 and f"step {steps}/{steps}  reward" in done.stdout, done.stderr
@@ -139,18 +144,23 @@ def test_a_run_that_fails_while_the_operator_is_down_is_found_out_and_freed(node
     result = json.loads((tmp_path / "result.json").read_text())
     assert (result["outcome"], result["cause"]) == ("failed", status["failure"]["cause"])
 
+    claim, source = status["claimName"], ["--namespace", node.name, "--output", tmp_path]
+    assert headway("fetch", "doomed", "--claim", claim, *source).returncode == 0
+    refused = headway("fetch", "another", "--claim", claim, *source)
+    assert refused.returncode == 2 and "of another run" in refused.stderr
+
 
 def test_pods_that_cannot_start_say_why_and_the_others_are_freed(node, operator_pod):
     """Pitfall 43."""
     absent = {"podTemplate": {"spec": {"containers": [{"name": "main", "image": "localhost/absent:1"}]}}}
     cases = {
         "no-image": (
-            {"trainer": absent, "rollout": absent, "pendingSeconds": 30},
+            {"trainer": absent, "rollout": absent, "startupSeconds": 30},
             "ImagePullFailed",
             "localhost/absent",
         ),
         "no-files": (
-            {"files": {"configMaps": ["absent"]}, "pendingSeconds": 40},
+            {"files": {"configMaps": ["absent"]}, "startupSeconds": 40},
             "FailedMount",
             'configmap "absent" not found',
         ),

@@ -5,9 +5,10 @@ import pytest
 
 from headway.runtime.last_words import LastWords
 from headway.wire.live_pb2 import Progress
-from headway_operator.decide import Seen, decide, earlier_trainer
+from headway_operator.decide import decide, refuse
 from headway_operator.names import ROLES, RunRef
 from headway_operator.observe import Exit, Pod, Problem
+from headway_operator.seen import Seen, Tally, earlier_trainer
 from headway_operator.status import Status
 from headway_operator.story import story
 from tests.support.specs import make_spec
@@ -60,7 +61,7 @@ def test_a_run_goes_through_its_phases_and_a_second_look_changes_nothing():
 def test_more_steps_start_a_finished_run_again_and_its_old_success_does_not_end_it():
     run, success = Run(), ended(0, step=10, checkpoint_step=10, checkpoint="c", succeeded=True)
     run.edit(steps=12)
-    assert run.look(pods=pods(), trainer_exit=success).phase == "Running"
+    assert run.look(pods=pods(), trainer_exit=success, progress=Progress(step=12)).phase == "Running"
     run.edit(steps=10)
     assert run.look(pods=pods(), trainer_exit=success).phase == "Succeeded"
     run.edit(steps=12)
@@ -101,12 +102,61 @@ def test_which_exits_fail_a_run(role, change, step, deaths, reason):
         assert status.failure.cause.endswith("why") and run.look(pods=pods()).phase == "Failed"
 
 
-def test_only_a_role_with_no_started_pod_runs_into_the_pending_deadline():
+def test_only_a_role_with_no_ready_pod_runs_into_the_startup_deadline():
     stuck = {"started": False, "ready": False, "problem": Problem("Unschedulable", "no GPU")}
-    run = Run(pendingSeconds=100, rollout={"replicas": 2})
+    run = Run(startupSeconds=100, rollout={"replicas": 2})
     one_short = [*pods(), pods(rollout=stuck)[ROLES.index("rollout")]]
     status = run.look(500, pods=one_short)
     assert (status.phase, status.message, status.condition("Ready").status) == ("Running", "rollout: no GPU", "False")
     assert run.look(600, pods=pods(trainer=stuck)).phase == run.look(699, pods=pods(trainer=stuck)).phase == "Pending"
     failure = run.look(700, pods=pods(trainer=stuck)).failure
     assert failure.reason == "Unschedulable" and failure.cause.endswith("trainer: no GPU")
+
+
+def test_a_trainer_that_never_gets_ready_does_not_keep_the_pods_for_ever():
+    run = Run(startupSeconds=100)
+    assert run.look(99, pods=pods(trainer={"ready": False})).phase == "Starting"
+    assert run.look(100, pods=pods(trainer={"ready": False})).failure.reason == "StartupTimedOut"
+
+
+def test_tidying_a_failed_run_up_does_not_start_it_and_mending_it_does():
+    run = Run(deadlineSeconds=5, image="mistyped")
+    run.look(5)
+    run.edit(ttlSecondsAfterFinished=0, storage={"deleteWithRun": True}, rollout={"replicas": 2})
+    assert run.look(6).phase == "Failed"
+    run.edit(deadlineSeconds=50)
+    assert run.look(7).phase == "Pending"
+    run.edit(image=None)
+    assert run.look(8, image="new").image == "old"
+
+
+def test_a_spec_that_an_operator_could_not_read_runs_under_one_that_can():
+    run = Run()
+    run.status = refuse(run.status, Seen(1, START), "unreadable")
+    assert run.status.failure.reason == "InvalidSpec" and run.look().phase == "Pending"
+
+
+def test_one_dying_replica_does_not_fail_a_run_with_sound_ones():
+    dying = replace(pods()[ROLES.index("rollout")], name="dying", ready=False, exit=ended(137, "why"))
+    status = Run(rollout={"replicas": 2}).look(pods=[*pods(), dying], deaths={"dying": 9})
+    assert status.phase == "Running" and status.last_restart.startswith("dying died")
+
+
+def test_a_trainer_that_is_evicted_again_and_again_fails_the_run_unless_it_gets_further():
+    def outcome(progress_of):
+        run, tally, evicted = Run(), Tally(), []
+        for number in range(5):
+            now = [*pods(trainer={"started": False, "ready": False}), *evicted]
+            run.look(pods=now, deaths=tally.deaths(run.status, now, progress_of(number)))
+            evicted.append(replace(now[0], name=f"old-{number}", over=True, eviction="Evicted: low on disk"))
+        return run.status.failure
+
+    assert outcome(lambda _: None).cause == "trainer died 4 times without a new step: Evicted: low on disk"
+    assert outcome(lambda number: Progress(step=number)) is None
+
+
+def test_a_ready_trainer_that_does_not_answer_is_reported():
+    run, tally = Run(), Tally()
+    for _ in range(12):
+        tally.deaths(run.status, pods(), None)
+    assert run.look(pods=pods(), unreachable=tally.unreachable).condition("Ready").reason == "Unreachable"

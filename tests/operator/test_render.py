@@ -6,11 +6,12 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from headway.spec.load import spec_of
 from headway.spec.models import TrainingRun
 from headway_operator.merge import merge
 from headway_operator.names import RunRef
-from headway_operator.reader import reader_pod
-from headway_operator.render import render
+from headway_operator.reader import reader_pod, trainers_template
+from headway_operator.render import Callers, render
 from tests.support.specs import make_spec
 
 RUN = RunRef("team", "sums", "0123456789abcdef")
@@ -18,7 +19,8 @@ RUN = RunRef("team", "sums", "0123456789abcdef")
 
 def objects(**settings):
     return {
-        (each["kind"], each["metadata"]["name"]): each for each in render(RUN, make_spec(**settings), "i", 1, "ops")
+        (each["kind"], each["metadata"]["name"]): each
+        for each in render(RUN, make_spec(**settings), "i", 1, Callers("ops", "monitoring"))
     }
 
 
@@ -46,6 +48,21 @@ def test_the_pods_run_file_is_a_valid_one_and_holds_no_password():
     assert TrainingRun.model_validate(yaml.safe_load(text)).spec == make_spec(**settings | {"redis": {}})
     assert "redis" not in templates(**settings)
     assert variables(templates(**settings)["reward"])["HEADWAY_REDIS"] == "redis://:pa$$(HOME)ss@host"
+
+
+def test_a_field_that_a_newer_crd_fills_in_is_passed_over_and_no_default_reaches_an_older_image():
+    stored = make_spec().model_dump(exclude_none=True)
+    stored["algorithm"]["newer"] = stored["reward"]["functions"][0]["newer"] = 1
+    assert spec_of({"metadata": {"name": "sums"}, "spec": stored}) == make_spec()
+    given = yaml.safe_load(objects()["ConfigMap", "sums-run"]["data"]["run.yaml"])["spec"]
+    assert set(given) == {"model", "data", "reward", "steps"}
+
+
+def test_every_way_into_a_runs_pods_names_who_may_take_it():
+    policy = objects()["NetworkPolicy", "sums-run"]["spec"]
+    assert all(rule["from"] for rule in policy["ingress"])
+    for template in templates().values():
+        assert policy["podSelector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
 
 
 def test_templates_merge_in_order_and_cannot_change_the_labels_that_select_a_pod():
@@ -84,7 +101,7 @@ def test_pods_with_a_model_get_the_cache_shared_memory_and_threads_for_their_cor
 def test_the_reader_has_the_trainers_keys_and_not_its_gpu():
     main = {"name": "main", "envFrom": [{"secretRef": {"name": "s3"}}], "resources": {"limits": {"gpu": 1}}}
     template = {"spec": {"containers": [main, {"name": "sidecar"}], "nodeSelector": {"gpu": "yes"}}}
-    pod = reader_pod("sums-fetch", "i", None, make_spec(trainer={"podTemplate": template}))["spec"]
+    pod = reader_pod("sums-fetch", None, trainers_template(make_spec(trainer={"podTemplate": template}), "i"))["spec"]
     (container,) = pod["containers"]
     assert container["envFrom"] == main["envFrom"]
     assert "gpu" not in container["resources"]["limits"] and "nodeSelector" not in pod

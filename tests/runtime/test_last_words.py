@@ -14,5 +14,5 @@ def test_any_cause_fits_a_termination_message_with_both_its_ends(filler, times):
 
 
 def test_the_end_of_a_log_stands_in_for_last_words():
-    for text in ("exec format error", "3", '{"level": "fatal"}'):
+    for text in ("exec format error", "3", '{"level": "fatal"}', "[" * 4000):
         assert LastWords.decode(text + "\n") == LastWords(text)

@@ -4,7 +4,8 @@ import pytest
 
 from headway.errors import BadInputError, RunFailedError
 from headway.runtime.service import Service
-from headway.runtime.storage import LOGS, RunStorage
+from headway.runtime.storage import LEAVING, LOGS, RunStorage
+from headway.trainer import succession
 from headway.trainer.succession import has_work_left, take_turn
 from tests.support.specs import make_spec
 
@@ -35,13 +36,28 @@ def test_a_restart_after_failure_fails_again_and_a_new_attempt_does_not(tmp_path
     assert has_work_left(service(tmp_path, "the next attempt"))
 
 
+def test_a_trainer_that_died_while_saving_is_not_waited_for_long(tmp_path, monkeypatch):
+    async def take():
+        async with take_turn(service(tmp_path)):
+            pass
+
+    monkeypatch.setattr(succession, "_PATIENCE_SECONDS", 1)
+    asyncio.run(take())
+    RunStorage(tmp_path / "run").write_json(LEAVING, {"beat": 1})
+    asyncio.run(take())
+    assert not (tmp_path / "run" / LEAVING).exists()
+
+
 def test_a_trainer_waits_for_the_one_before_and_refuses_another_runs_folder(tmp_path):
     async def take(**settings):
         async with take_turn(service(tmp_path, **settings)):
             pass
 
     async def overlap():
-        async with take_turn(service(tmp_path)):
+        async with take_turn(first := service(tmp_path)):
+            first.stopping.set()
+            while not (tmp_path / "run" / LEAVING).exists():
+                await asyncio.sleep(0.01)
             second = asyncio.create_task(take())
             await asyncio.sleep(0.5)
             assert not second.done()

@@ -46,6 +46,7 @@ spec:
           args:
             - --image={{ .Values.runImage | default (include "headway.image" .) }}
             - --namespace={{ .Release.Namespace }}
+            - --metrics-namespace={{ .Values.metricsNamespace }}
             - --http=:8080
             {{- with .Values.watchNamespace }}
             - --watch-namespace={{ . }}

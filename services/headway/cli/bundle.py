@@ -51,12 +51,19 @@ def bundle(run: TrainingRun, base: Path, extra: Sequence[Path]) -> tuple[Json, d
         elif file:
             function["python"] = f"{as_written(file)}:{name}"
     for path in extra:
-        for found in sorted(each for each in path.rglob("*") if each.is_file()) if path.is_dir() else [path]:
+        for found in _visible_files(path) if path.is_dir() else [path]:
             send(found.absolute())
     check_size(files.values())
     if spec["data"]["train"] in files:
         Dataset(train)
     return document, files
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    """Not `.env`, `.git` and their like: whoever may view the namespace can read a ConfigMap."""
+    for path in sorted(folder.iterdir()):
+        if not path.name.startswith(".") and path.name != "__pycache__":
+            yield from _visible_files(path) if path.is_dir() and not path.is_symlink() else [path] * path.is_file()
 
 
 def _name_of(path: Path, base: Path) -> str:

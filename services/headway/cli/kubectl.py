@@ -26,6 +26,11 @@ class Kubectl:
         options = {"namespace": self.namespace, "context": self.context}
         return ["kubectl", *(f"--{name}={value}" for name, value in options.items() if value), *arguments]
 
+    def log_in(self) -> None:
+        """With the terminal, on which a login plug-in may have something to ask."""
+        if subprocess.run(self.command("get", "--raw=/api"), stdout=subprocess.DEVNULL).returncode:
+            raise RunFailedError("kubectl cannot reach the cluster")
+
     def run(self, *arguments: str, body: Json | None = None) -> str:
         text = json.dumps(body) if body else ""
         done = subprocess.run(self.command(*arguments), input=text, capture_output=True, encoding="utf-8")

@@ -108,6 +108,7 @@ def submit(
 def fetch(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The run's name. It may have been deleted.")],
     output: Annotated[Path | None, typer.Option(metavar="DIR", help="Where to put it. [default: runs/NAME]")] = None,
+    claim: Annotated[str | None, typer.Option(metavar="NAME", help="The claim of a run that is gone.")] = None,
     image: Annotated[str | None, typer.Option(help="A Headway image to read with. [default: the run's]")] = None,
     namespace: Namespace = None,
     context: KubeContext = None,
@@ -118,7 +119,7 @@ def fetch(
 
     folder = output or Path("runs") / name
     with _reporting_errors():
-        result = verb.fetch(name, folder, image, Kubectl(namespace, context))
+        result = verb.fetch(name, folder, claim, image, Kubectl(namespace, context))
     saved = f"The model of step {result['step']} is in {folder / 'model'}" if result["step"] else "No step was saved"
     print(f"{saved} (outcome: {result['outcome']})")
 
@@ -180,6 +181,7 @@ def service(
 def operator(
     image: Annotated[str, typer.Option(help="The image of runs that name none.")],
     namespace: Annotated[str, typer.Option(help="The operator's own namespace, which runs let calls in from.")],
+    metrics_namespace: Annotated[str, typer.Option(help="Where runs may be scraped from.")] = "monitoring",
     watch_namespace: Annotated[str | None, typer.Option(help="Serve only this namespace.")] = None,
     http: Annotated[str, typer.Option(help="HOST:PORT for /metrics, /healthz and /readyz.")] = "127.0.0.1:8080",
     sweep_seconds: Annotated[float, typer.Option(min=1, help="How often to list what the watches may miss.")] = 120,
@@ -188,8 +190,9 @@ def operator(
     import asyncio
 
     from headway_operator.main import operate
+    from headway_operator.render import Callers
 
-    asyncio.run(operate(image, namespace, watch_namespace, http, sweep_seconds))
+    asyncio.run(operate(image, Callers(namespace, metrics_namespace), watch_namespace, http, sweep_seconds))
 
 
 @app.command(hidden=True)

@@ -1,6 +1,5 @@
 """`headway run`: check, download, launch, follow, and say how it ended."""
 
-import json
 import signal
 import sys
 import time
@@ -51,8 +50,8 @@ def run_locally(file: Path, output: Path | None, overrides: Sequence[str]) -> in
 
 
 def _has_succeeded(folder: Path) -> bool:
-    result = folder / "result.json"
-    return result.exists() and json.loads(result.read_bytes())["outcome"] == "succeeded"
+    result = RunStorage(folder).read_json("result.json") if (folder / "result.json").exists() else None
+    return isinstance(result, dict) and result.get("outcome") == "succeeded"
 
 
 def _catch_signals() -> list[int]:

@@ -2,13 +2,12 @@
 
 import fcntl
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from headway.errors import BadInputError
-from headway.runtime.storage import RunStorage
+from headway.runtime.storage import LEAVING, RunStorage, check_writable
 from headway.spec.models import Spec
 from headway.tasks.data import Dataset
 from headway.tasks.identity import check_same_run
@@ -22,23 +21,14 @@ def take_run_folder(folder: Path, spec: Spec, data: Dataset) -> Iterator[RunStor
     except OSError as error:
         raise BadInputError(f"cannot use {folder} as the run folder: {error.strerror}") from None
     try:
-        _check_writable(folder)
+        check_writable(folder)
         try:
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise BadInputError(f"another `headway run` is using {folder}") from None
         storage = RunStorage(folder)
         check_same_run(storage, spec, data, "change --output")
+        storage.remove(LEAVING)  # With the lock held, there is no trainer to wait for.
         yield storage
     finally:
         os.close(handle)
-
-
-def _check_writable(folder: Path) -> None:
-    """Commits are create-if-absent, which a local store does with a hard link."""
-    try:
-        with tempfile.TemporaryDirectory(dir=folder) as probe:
-            Path(probe, "file").touch()
-            Path(probe, "link").hardlink_to(Path(probe, "file"))
-    except OSError as error:
-        raise BadInputError(f"the run folder {folder} must allow files and hard links: {error.strerror}") from None

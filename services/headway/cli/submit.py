@@ -2,10 +2,12 @@
 
 import base64
 import hashlib
+import itertools
 import json
 import sys
+import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,12 +19,14 @@ from headway.rollout.engines import ENGINES
 from headway.runtime.sources import pack
 from headway.spec.load import load_run
 from headway.trainer.algorithms import build_algorithm
+from headway_operator.merge import merge
 from headway_operator.names import GROUP, Json, RunRef
 from headway_operator.status import Status
 
 _FILES_OF = f"{GROUP}/files-of"
 _POLL_SECONDS = 2
 _MOST_FAILED_POLLS = 30
+_POLLS_BEFORE_DOUBT = 8
 
 
 def submit(file: Path, overrides: Sequence[str], extra: Sequence[Path], kubectl: Kubectl) -> RunRef:
@@ -33,24 +37,32 @@ def submit(file: Path, overrides: Sequence[str], extra: Sequence[Path], kubectl:
     kubectl = replace(kubectl, namespace=kubectl.namespace or run.metadata.namespace)
     document["metadata"].pop("namespace", None)
 
+    document["spec"]["suspend"] = run.spec.suspend  # Also when the file does not say, to resume a suspended run.
     parts = pack(files) if files else {}
     # Named by content: changed files then make new pods, and the old pods' files stay as they were.
     digest = hashlib.sha256(b"".join(parts.values())).hexdigest()[:10]
     names = [f"{run.metadata.name}-files-{digest}-{index}" for index in range(len(parts))]
     if names:
         document["spec"].setdefault("files", {}).setdefault("configMaps", []).extend(names)
+    kubectl.log_in()
     try:
         kubectl.apply(document, "--dry-run=server")
     except KubectlError as error:
         raise BadInputError(f"the cluster would not take {file}: {error}") from None
     data = hashlib.sha256(files[train].read_bytes()) if (train := document["spec"]["data"]["train"]) in files else None
-    _keep_the_data(document, data.hexdigest() if data else None, kubectl)
+    existing = kubectl.get(RUNS, run.metadata.name) or {}
+    _keep_the_data(document, data.hexdigest() if data else None, existing)
+    _announce(document["spec"], files)
 
     for name, (key, part) in zip(names, parts.items(), strict=True):
         metadata = {"name": name, "labels": {_FILES_OF: run.metadata.name}}
         content = {"immutable": True, "binaryData": {key: base64.b64encode(part).decode()}}
         if not kubectl.run("get", "configmap", name, "--ignore-not-found", "--output=name"):
             kubectl.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata} | content)
+    if existing.get("status", {}).get("phase") == "Failed":
+        # Only a changed spec starts a failed run again, and what was mended may be a Secret or a quota.
+        kubectl.apply(merge(document, {"spec": {"suspend": True}}))
+        kubectl.run("wait", RUNS, run.metadata.name, "--for=condition=Failed=False", "--timeout=120s")
     ref = RunRef.of(kubectl.apply(document))
     _hand_over(ref, names, kubectl)
     return ref
@@ -59,7 +71,7 @@ def submit(file: Path, overrides: Sequence[str], extra: Sequence[Path], kubectl:
 def follow(run: RunRef, kubectl: Kubectl) -> None:
     """Print the run's progress until it ends or is suspended. Raises if it fails."""
     kubectl, shown, failed_polls = replace(kubectl, namespace=run.namespace), Status(), 0
-    while True:
+    for poll in itertools.count():
         try:
             body = kubectl.get(RUNS, run.name)
         except KubectlError:  # A run lasts longer than most laptops' connections.
@@ -68,8 +80,10 @@ def follow(run: RunRef, kubectl: Kubectl) -> None:
             time.sleep(_POLL_SECONDS)
             continue
         if not body or body["metadata"]["uid"] != run.uid:
-            raise RunFailedError(f"{run.name} has been deleted; `headway fetch {run.name}` brings back what it left")
+            raise RunFailedError(f"{run.name} has been deleted")
         status, failed_polls = Status.model_validate(body.get("status", {})), 0
+        if poll == _POLLS_BEFORE_DOUBT and not shown.phase:
+            write_line(f"No operator has seen the run yet. Does one serve the namespace {run.namespace}?", sys.stderr)
         if status.observed_generation == body["metadata"]["generation"]:
             _show(shown, status, body["spec"]["steps"])
             shown = status
@@ -82,9 +96,22 @@ def follow(run: RunRef, kubectl: Kubectl) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _keep_the_data(document: Json, digest: str | None, kubectl: Kubectl) -> None:
+def _announce(spec: Json, files: Collection[str]) -> None:
+    if files:
+        write_line(f"Sending {textwrap.shorten(', '.join(files), 500)}", sys.stderr)
+    named = [
+        spec["model"]["name"],
+        spec["data"]["train"],
+        *(each.get("python", "") for each in spec["reward"]["functions"]),
+    ]
+    for path in named:
+        if path.startswith("/"):
+            write_line(f"Not sending {path}: the pods must have it, on a volume or in their image", sys.stderr)
+
+
+def _keep_the_data(document: Json, digest: str | None, existing: Json) -> None:
     """The API server holds the data's name still, and this its content, so that a live run is not failed by an edit."""
-    key, existing = f"{GROUP}/data-sha256", kubectl.get(RUNS, document["metadata"]["name"]) or {}
+    key = f"{GROUP}/data-sha256"
     before = existing.get("metadata", {}).get("annotations", {}).get(key)
     if before and digest != before and existing.get("status", {}).get("step"):
         raise BadInputError(

@@ -19,7 +19,7 @@ async def serve(service: Service) -> None:
     async with rpc.serving(
         service.listen_address or service.controller_address,
         partial(add_ControllerServicer_to_server, controller),
-        Live(service, controller.reconfigure).add_to,
+        Live(service, controller.sync).add_to,
     ):
         service.ready = True
         await service.until_stopped(controller.collect(), controller.watch())

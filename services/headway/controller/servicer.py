@@ -50,9 +50,11 @@ class Controller(ControllerServicer):
         self._replica_numbers = itertools.count()
         self._first_lease_at: float | None = None
 
-    def reconfigure(self, spec: Spec) -> None:
-        self._spec = spec
-        if self._now:
+    def sync(self, spec: Spec, waiting_for_pods: bool) -> None:
+        changed, self._spec = spec != self._spec, spec
+        if self._now and waiting_for_pods:
+            self._now.diagnosis.progressed(time.monotonic())
+        if self._now and changed:
             self._now.spec = spec
             self._dispatch(to_all=True)
 

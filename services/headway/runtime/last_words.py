@@ -33,5 +33,6 @@ class LastWords:
         try:
             document = json.loads(text)
             return cls(str(document["cause"]), ParseDict(document["progress"], Progress(), ignore_unknown_fields=True))
-        except (ValueError, KeyError, TypeError, ParseError):  # It wrote none, and the kubelet gives its log's end.
+        except (ValueError, KeyError, TypeError, ParseError, RecursionError):
+            # It wrote none, and the kubelet gives the end of its log, which can be anything.
             return cls(text.strip())

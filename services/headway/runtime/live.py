@@ -12,10 +12,11 @@ from headway.wire.live_pb2_grpc import LiveServicer, add_LiveServicer_to_server
 
 
 class Live(LiveServicer):
-    def __init__(self, service: Service, on_change: Callable[[Spec], None] = lambda _: None) -> None:
+    def __init__(self, service: Service, on_sync: Callable[[Spec, bool], None] = lambda *_: None) -> None:
+        """`on_sync` gets the spec, and whether the run is waiting for pods."""
         self.failure = ""
         self._service = service
-        self._on_change = on_change
+        self._on_sync = on_sync
 
     def add_to(self, server: grpc.aio.Server) -> None:
         add_LiveServicer_to_server(self, server)
@@ -26,8 +27,6 @@ class Live(LiveServicer):
             await context.abort(grpc.StatusCode.NOT_FOUND, "this is another run")
         self.failure = request.failure
         adaptive_async = AdaptiveAsync.model_validate_json(request.adaptive_async_json)
-        spec = service.spec.model_copy(update={"steps": request.steps, "adaptive_async": adaptive_async})
-        if spec != service.spec:
-            service.spec = spec
-            self._on_change(spec)
+        service.spec = service.spec.model_copy(update={"steps": request.steps, "adaptive_async": adaptive_async})
+        self._on_sync(service.spec, request.waiting_for_pods)
         return service.progress

@@ -6,6 +6,7 @@ A checkpoint or a log segment counts only once a commit names it.
 
 import json
 import re
+import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -19,6 +20,8 @@ from obstore.store import LocalStore, from_url
 from headway.errors import BadInputError, RunFailedError
 
 FORMAT_VERSION = 1
+LEAVING = "history/leaving.json"
+"""Rewritten every few seconds by a trainer that has been told to stop, until it has saved."""
 LOGS = ("metrics.jsonl", "groups.jsonl")
 _CHUNK_BYTES = 32 << 20
 _CHECKPOINT = re.compile(r"checkpoints/step-\d+-owner-(\d+)")
@@ -57,6 +60,16 @@ class StoredFile:
 def check_format(document: Mapping[str, Any], name: str) -> None:
     if document["format"] > FORMAT_VERSION:
         raise BadInputError(f"{name} has format {document['format']}, which needs a newer Headway than this one")
+
+
+def check_writable(folder: Path) -> None:
+    """Commits are create-if-absent, which a local store does with a hard link."""
+    try:
+        with tempfile.TemporaryDirectory(dir=folder) as probe:
+            Path(probe, "file").touch()
+            Path(probe, "link").hardlink_to(Path(probe, "file"))
+    except OSError as error:
+        raise BadInputError(f"the run folder {folder} must allow files and hard links: {error.strerror}") from None
 
 
 class RunStorage:
@@ -140,6 +153,8 @@ class RunStorage:
             yield Path(copy)
 
     def top_level(self) -> set[str]:
+        if self.folder:  # obstore refuses to list a folder that has a file with an odd name.
+            return {path.name for path in self.folder.iterdir()}
         found = self._store.list_with_delimiter()
         return {*found["common_prefixes"], *(each["path"] for each in found["objects"])}
 
@@ -158,14 +173,20 @@ class RunStorage:
         self.write_json("result.json", {"outcome": outcome, "step": self.head.step, "cause": cause, "run": run_id})
 
     def clear_result(self) -> None:
+        self.remove("result.json")
+
+    def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            self._store.delete("result.json")
+            self._store.delete(path)
 
     def _append(self, record: Record) -> None:
+        content = encode_json(asdict(record) | {"token": secrets.token_hex(8)})
         try:
-            self._store.put(self._next_record, encode_json(asdict(record)), mode="create")
+            self._store.put(self._next_record, content, mode="create")
         except AlreadyExistsError:
-            raise SupersededError from None
+            # When a store's answer is lost, the client tries again, and finds the record that it has just made.
+            if self._read(self._next_record) != content:
+                raise SupersededError from None
         self._records.append(record)
 
     def _read(self, path: str) -> bytes:

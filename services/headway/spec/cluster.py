@@ -34,8 +34,8 @@ class Storage(Section):
     """The run folder on an object store, such as `s3://bucket/runs/sums`. Keys come from the trainer's environment."""
     claim_name: ObjectName | None = None
     """A PersistentVolumeClaim of your own. The run folder is the folder in it with the run's name."""
-    size: Quantity = "100Gi"
-    """The size of the claim that the operator makes when neither of those is given. It may be raised."""
+    size: Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)?[MGTP]i?$", max_length=20)] = "100Gi"
+    """The size of the claim that the operator makes when neither is given. To grow it later, edit the claim."""
     storage_class_name: ObjectName | None = None
     """That claim's class. Without it, the cluster's default."""
     access_mode: Literal["ReadWriteOnce", "ReadWriteMany"] = "ReadWriteOnce"
@@ -43,7 +43,7 @@ class Storage(Section):
     delete_with_run: bool = False
     """Whether deleting the run deletes that claim, and with it the model."""
 
-    immutable: ClassVar = ("url", "claimName", "storageClassName", "accessMode")
+    immutable: ClassVar = ("url", "claimName", "size", "storageClassName", "accessMode")
     rules: ClassVar = {
         "!(has(self.url) && has(self.claimName))": _ONE_PLACE,
         "!self.deleteWithRun || !(has(self.url) || has(self.claimName))": _NOT_OURS,

@@ -10,8 +10,8 @@ from pydantic_core import ErrorDetails
 
 from headway.errors import BadInputError
 from headway.registry import suggest
-from headway.spec.models import TrainingRun
-from headway.spec.schema import keys_of, section_in
+from headway.spec.models import Spec, TrainingRun
+from headway.spec.schema import keys_of, known_part, section_in
 from headway.spec.section import Section
 
 
@@ -20,12 +20,18 @@ def load_run(path: Path, overrides: Sequence[str] = (), base: Path | None = None
     document = _read(path)
     for override in overrides:
         _override(document, override)
-    document = check_document(document, str(path)).model_dump(exclude_unset=True)
+    document = _checked(document, str(path)).model_dump(exclude_unset=True)
     _resolve_paths(document["spec"], base or path.absolute().parent)
     return TrainingRun.model_validate(document)
 
 
-def check_document(document: dict[str, Any], source: str) -> TrainingRun:
+def spec_of(stored: dict[str, Any]) -> Spec:
+    """Of a run as the API server gives it."""
+    head = {"apiVersion": "headway.dev/v1alpha1", "kind": "TrainingRun", "metadata": {"name": "stored"}}
+    return _checked(head | {"spec": known_part(Spec, stored["spec"])}, stored["metadata"]["name"]).spec
+
+
+def _checked(document: dict[str, Any], source: str) -> TrainingRun:
     try:
         return TrainingRun.model_validate(document)
     except ValidationError as error:

@@ -31,6 +31,12 @@ class Data(Section):
     train: Text
     """A JSONL file's path or HTTP URL. Rows have `prompt` (text or messages) or `question`, and any other columns."""
 
+    rules: ClassVar = {
+        "self.train.split('?')[0] == oldSelf.train.split('?')[0]": (
+            "train cannot change, but for a URL's query, because the run's checkpoints depend on it"
+        )
+    }
+
 
 class RewardFunction(Section):
     name: Text | None = None
@@ -209,14 +215,14 @@ class Spec(Section):
     """Cluster only. Without it, each pod downloads the model for itself."""
     suspend: bool = False
     """Cluster only. While true, the run is saved and has no pods."""
-    pending_seconds: Count = 1800
-    """Cluster only. The run fails, and frees its pods, when some role has had no started pod for this long."""
+    startup_seconds: Count = 1800
+    """Cluster only. The run fails, and frees its pods, when some role has had no ready pod for this long."""
     deadline_seconds: Count | None = None
     """Cluster only. The run is saved and fails this long after it started or resumed."""
     ttl_seconds_after_finished: Annotated[StrictInt, Field(ge=0, lt=2**31)] | None = None
     """Cluster only. The run is deleted this long after it succeeds or fails. See `storage.deleteWithRun`."""
 
-    immutable: ClassVar = ("data", "seed", "algorithm")
+    immutable: ClassVar = ("seed", "algorithm")
     rules: ClassVar = {
         "has(self.files) || self.data.train.matches('^(/|https?://)')": f"data.train {_NO_FILES}",
         "has(self.files) || self.reward.functions.all(f, !has(f.python) || f.python.startsWith('/'))": (

@@ -101,7 +101,7 @@ def _read(source: str) -> bytes:
 
 def _without_secrets(source: str) -> str:
     """A URL may have a password, or a signature in its query."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", source) if "://" in source else source
+    return re.sub(r"(?<=://)[^?]*@|\?.*", "", source) if "://" in source else source
 
 
 def _checked_prompt(row: Any) -> Prompt:

@@ -95,6 +95,7 @@ class TrainingLoop:
             weights_address=self._service.trainer_address,
         )
         await self._wait_for(self._link.join(request))
+        self._state.storage.clear_result()
         self._joined = self._service.ready = True
         self._joins_without_a_step += 1
 

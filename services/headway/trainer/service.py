@@ -57,8 +57,9 @@ def _conclude(service: Service, state: TrainerState, outcome: str, cause: str | 
     state.save()
     storage.check_owner()
     report_checkpoint(service.progress, storage)
-    if not storage.folder:
-        storage.rebuild_logs()
+    if not service.ready and storage.read_json("result.json"):
+        return  # It never joined, so it has changed nothing, and may not even be the same run.
+    storage.rebuild_logs()
     if outcome == "succeeded":
         storage.publish_model()
     storage.write_result(outcome, cause, service.run_id)

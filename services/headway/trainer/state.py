@@ -29,7 +29,6 @@ class TrainerState:
         self._base_model = base_model
         self.storage = RunStorage(output)
         self.storage.claim()
-        self.storage.clear_result()
         self.storage.rebuild_logs()
         self.journal = Journal(self.storage.folder)
         hardware, saved = hardware_for(base_model, spec.model.precision), self.storage.head.checkpoints

@@ -24,11 +24,14 @@ class Settings(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     ADAPTIVE_ASYNC_JSON_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    WAITING_FOR_PODS_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     steps: _builtins.int
     adaptive_async_json: _builtins.str
     failure: _builtins.str
     """Why the run is about to be stopped, for its result.json."""
+    waiting_for_pods: _builtins.bool
+    """Some role has no ready pod. The operator has a deadline for that, and knows the reason, so it is no stall."""
     def __init__(
         self,
         *,
@@ -36,10 +39,11 @@ class Settings(_message.Message):
         steps: _builtins.int = ...,
         adaptive_async_json: _builtins.str = ...,
         failure: _builtins.str = ...,
+        waiting_for_pods: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adaptive_async_json", b"adaptive_async_json", "failure", b"failure", "run", b"run", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adaptive_async_json", b"adaptive_async_json", "failure", b"failure", "run", b"run", "steps", b"steps", "waiting_for_pods", b"waiting_for_pods"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
