@@ -7,9 +7,11 @@ export CLUSTER_HOME=${CLUSTER_HOME:-/var/tmp/test-cluster}
 cluster=scripts/cluster.sh
 
 $cluster install
+# Debian's Prometheus is built without Kubernetes discovery, and conda-forge's comes without promtool.
 command -v promtool >/dev/null || DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends prometheus
-[[ -x $CLUSTER_HOME/minio/bin/minio ]] || micromamba create -y -q -p "$CLUSTER_HOME/minio" -c conda-forge minio-server
-ln -sf "$CLUSTER_HOME/minio/bin/minio" "$CLUSTER_HOME/bin/"
+servers=$CLUSTER_HOME/servers
+[[ -x $servers/bin/minio ]] || micromamba create -y -q -p "$servers" -c conda-forge minio-server prometheus
+ln -sf "$servers"/bin/{minio,prometheus} "$CLUSTER_HOME/bin/"
 
 trap '$cluster down' EXIT
 if [[ -d /sys/fs/cgroup/memory && -z ${NO_NODE:-} ]]; then

@@ -14,6 +14,13 @@ from headway_operator.cache import Cache
 from headway_operator.names import KINDS, RUN_UID, WATCHED
 
 
+class _NoDiffs(kopf.AnnotationsDiffBaseStorage):
+    """kopf copies each event's object several times for a diff, which only its other kinds of handler use."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return kopf.BodyEssence()
+
+
 def registry_for(cache: Cache) -> kopf.OperatorRegistry:
     def noting(kind: str) -> Callable[..., Awaitable[None]]:
         async def note(event: Any, **_: Any) -> None:
@@ -33,6 +40,7 @@ def watch_settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True  # It needs the right to list namespaces and CRDs.
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.queueing.idle_timeout = 0.1  # An idle worker holds its object's last event.
     settings.networking.connect_timeout = 10
     settings.networking.request_timeout = 60

@@ -30,7 +30,10 @@ async def operate(image: str, callers: Callers, watched_namespace: str | None, h
     else:
         await config.load_kube_config()
 
-    async with client.ApiClient() as connection:
+    configuration = client.Configuration.get_default_copy()
+    # As kopf does. Looking for a proxy and a .netrc costs each request two trips to a thread.
+    configuration.client_session_kwargs = {"trust_env": False}
+    async with client.ApiClient(configuration) as connection:
         cache = Cache()
         context = Context(Api(connection), cache, image, callers, asyncio.Semaphore(_TURNS))
         sweeper = Sweeper(context.api, cache, watched_namespace, sweep_seconds)
