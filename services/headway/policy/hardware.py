@@ -2,12 +2,14 @@
 
 import platform
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import psutil
 import torch
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,12 @@ class Hardware:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def free_bytes(self) -> int:
-        return psutil.virtual_memory().available if self.is_cpu else torch.cuda.mem_get_info(self.device)[0]
+        if not self.is_cpu:
+            return torch.cuda.mem_get_info(self.device)[0]
+        # In a container the machine's free memory says nothing of what may be used.
+        limits = [text for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()]
+        held = psutil.Process().memory_info().rss
+        return max(1, min([psutil.virtual_memory().available, *(int(limit) - held for limit in limits)]))
 
     def __str__(self) -> str:
         name = f"CPU, {torch.get_num_threads()} threads" if self.is_cpu else torch.cuda.get_device_name(self.device)
