@@ -458,6 +458,15 @@ spec:
                     minimum: 1
                     maximum: 1
                     default: 1
+                  profileSteps:
+                    description: Steps whose training pass is written to the run folder's `traces/`, as a torch profiler trace.
+                    type: array
+                    maxItems: 100
+                    items:
+                      type: integer
+                      minimum: 1
+                      maximum: 2147483648
+                      exclusiveMaximum: true
                 default:
                   replicas: 1
               controller:

@@ -23,6 +23,7 @@ def service_settings(spec: Spec) -> Json:
     """
     whole = ("model", "data", "steps", "seed", "stall_seconds", "algorithm", "sampling", "adaptive_async", "checkpoint")
     read: Json = dict.fromkeys(whole, True) | {"reward": {"functions", "timeout_seconds"}, "rollout": {"engine"}}
+    read["trainer"] = {"profile_steps"}
     return {key: value for key, value in spec.model_dump(include=read, exclude_defaults=True).items() if value != {}}
 
 

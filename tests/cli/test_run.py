@@ -1,5 +1,6 @@
 """Whole runs, on real processes, with a tiny model."""
 
+import gzip
 import json
 import os
 import pty
@@ -54,8 +55,12 @@ def test_a_model_learns_asynchronously_and_loads_in_transformers(tmp_path, tiny_
     algorithm = {"groupSize": 8, "promptsPerStep": 4, "learningRate": 5e-3}
     run, out = write_run(tmp_path, tiny_model(), rewards=LETTERS, algorithm=algorithm, steps=40), tmp_path / "runs/test"
     (tmp_path / "random.py").write_text("raise SystemExit('the working directory is on the path')")
-    result = subprocess.run([Path(HEADWAY[0]).with_name("headway"), "run", run], cwd=tmp_path, capture_output=True)
+    command = [Path(HEADWAY[0]).with_name("headway"), "run", run, "--set", "trainer.profileSteps=[2]"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True)
     assert result.returncode == 0, result.stderr
+    (trace,) = (out / "traces").iterdir()
+    operations = {event["name"] for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]}
+    assert trace.name == "step-000002.json.gz" and {"aten::mm", "aten::_fused_adamw_"} <= operations
 
     *steps, last = result.stdout.decode().splitlines()
     pattern = r"step (\d+)/40  reward \S+  tokens/s \S+  staleness \S+  async ratio \S+  time left \d:\d\d:\d\d"

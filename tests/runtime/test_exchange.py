@@ -18,11 +18,11 @@ def test_a_short_or_changed_payload_is_an_error(redis_url, damage):
     async def scenario():
         exchange, ref, client = Exchange(redis_url, "run"), Ref(), redis.Redis.from_url(redis_url)
         await exchange.store.put(ref, GROUP)
-        assert np.array_equal((await exchange.store.get(ref)).sampled_versions(), [4])
+        assert np.array_equal((await exchange.store.get([ref]))[0].sampled_versions(), [4])
         (key,) = client.keys()
         client.set(key, damage(client.get(key)))
         with pytest.raises(PayloadLostError):
-            await exchange.store.get(ref)
+            await exchange.store.get([ref])
         await exchange.store.release([ref])
         assert client.keys() == []
 

@@ -222,3 +222,44 @@ def test_a_step_that_is_interrupted_leaves_no_trace(tiny_model):
         learners[0].step(simple_batch(tiny_model(), (1, 0)), 0, stop_in_the_backward_pass)
     first, second = (learner.step(batch, 0).metrics["grad_norm"] for learner in learners)
     assert first == pytest.approx(second)
+
+
+def with_memory_for(policy, budget):
+    """Makes a pass fail as a GPU would, in its backward half, if its forward half keeps more than `budget` bytes."""
+    forward, kept = policy.forward, []
+
+    def keep(tensor):
+        kept[-1] += tensor.nbytes * (not tensor.is_leaf)
+        return tensor.detach()
+
+    def fail(_):
+        if kept[-1] > budget:
+            raise torch.OutOfMemoryError
+
+    def limited(*arguments):
+        kept.append(0)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            return forward(*arguments)
+
+    policy.forward = limited
+    policy.model.get_input_embeddings().weight.register_hook(fail)
+    return kept
+
+
+@pytest.mark.parametrize("kind", [*tiny.FAST, *tiny.PLAIN])
+def test_running_out_of_memory_halves_the_pack_and_then_recomputes_for_the_same_gradient(tiny_model, kind):
+    answers = [random_ids(length, length) for length in (3, 9, 50, 4)]
+    batch = [group_from(plain_model(tiny_model(kind)), random_ids(6, n), answers, [0, 1, 1, 0]) for n in range(3)]
+
+    def learn(budget, size):
+        learner = Learner(policy_of(tiny_model(kind)), make_spec(), size)
+        kept = with_memory_for(learner.policy, budget)
+        loss, observed = learner.accumulate_gradient(batch, 0)
+        return (loss, len(observed.log_ratio_K), gradients(learner.policy.model)), kept
+
+    expected, by_episode = learn(float("inf"), PACK_PER_EPISODE)
+    found, kept = learn(max(by_episode) - 1, ONE_PACK)
+    assert kept[0] > max(by_episode) > kept[-1]
+    torch.testing.assert_close(found, expected, atol=3e-5, rtol=1e-3)
+    with pytest.raises(RunFailedError, match="does not fit in memory"):
+        learn(0, ONE_PACK)

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
 _BATCH_WAIT_SECONDS = 0.5
 _TICK_SECONDS = 0.5
+_GATHER_SECONDS = 0.01
+"""Refs that come faster than this are taken together, at the cost of one."""
 
 
 class Controller(ControllerServicer):
@@ -133,6 +135,7 @@ class Controller(ControllerServicer):
             self._dispatch()
             await self._exchange.store.release(unwanted)
             await stream.done([entry.id for entry in entries])
+            await asyncio.sleep(_GATHER_SECONDS)
 
     async def watch(self) -> None:
         """Let time pass, and end the run when it can no longer succeed."""

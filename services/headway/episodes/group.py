@@ -64,7 +64,8 @@ class Group:
 
     def sampled_ids(self, episode: Episode) -> list[int]:
         segments = [self.segments[index] for index in self.path(episode)]
-        return [token for segment in segments for token in segment.ids[segment.trained].tolist()]
+        ids: list[int] = np.concatenate([segment.ids[segment.trained] for segment in segments]).tolist()
+        return ids
 
     def sampled_versions(self) -> NDArray[np.int32]:
         """The version of every sampled token in the tree."""

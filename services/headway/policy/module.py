@@ -1,11 +1,16 @@
 """The policy: a transformers model, and the two ways to score a pack with it."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from headway.policy.attention import Attention, TreeAttention
 from headway.policy.hardware import Hardware
@@ -32,6 +37,21 @@ class Policy(nn.Module):
             hidden_TE = self.hidden_states(pack.ids_T, pack.positions_T, TreeAttention(pack.spans))
         hidden_KE = hidden_TE.index_select(0, pack.sources_K)
         return chunked_head(hidden_KE, self.head.weight, pack.targets_K, temperature, self.hardware.dtype)
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        """Within it, each layer is computed again in the backward pass.
+
+        transformers' own switch works only in training mode, which would turn dropout on.
+        """
+        layers = [each for each in self.modules() if isinstance(each, GradientCheckpointingLayer)]
+        for layer in layers:
+            vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del vars(layer)["forward"]
 
     @property
     def head(self) -> nn.Linear:

@@ -1,66 +1,134 @@
-"""Weight versions, and their way from the trainer to an engine."""
+"""Weight versions, and their way from the trainer to an engine: by shared memory, or in buckets."""
 
-from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
-import torch
-from google.protobuf.empty_pb2 import Empty
+from prometheus_client import Counter
 from torch import Tensor
 
-from headway.policy.hardware import DTYPES
+from headway.policy import buckets
+from headway.policy.flat import FlatWeights, manifest_of
 from headway.runtime import rpc
-from headway.wire.weights_pb2 import Manifest, TensorInfo, WeightChunk, WeightVersion
+from headway.wire.weights_pb2 import FetchRequest, Manifest, WeightChunk, WeightVersion
 from headway.wire.weights_pb2_grpc import WeightsServicer, WeightsStub
 
-_CHUNK_BYTES = 2 << 20
+log = logging.getLogger(__name__)
+
+SENT = Counter("headway_trainer_weight_bytes", "Bytes of weights sent to replicas, other than by shared memory")
 
 
-@dataclass(frozen=True)
+class TransferFailedError(Exception):
+    """The replica must not count on having these weights. Another try may work."""
+
+
+@dataclass(eq=False)
 class Snapshot:
-    """Weights in host memory, which nothing changes afterwards."""
-
-    weights: WeightVersion
-    tensors: Mapping[str, Tensor]
-
-
-def copy_to_host(tensors: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-    return {
-        name: tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
+    flat: FlatWeights
+    weights: WeightVersion = field(default_factory=WeightVersion)
+    readers: int = 0
 
 
 class WeightServer(WeightsServicer):
-    def __init__(self) -> None:
+    """It holds the newest version and the one before. An older one lives only while a replica still reads it."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], precision: str) -> None:
         self.newest: Snapshot | None = None
+        self._before: Snapshot | None = None
+        self._manifest = manifest_of(tensors, precision)
 
-    async def Fetch(self, request: Empty, context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[WeightChunk]:
-        if not (snapshot := self.newest):
+    def take_spare(self) -> FlatWeights:
+        """Memory for the next version. Used memory is much quicker to fill than new."""
+        spare, self._before = self._before, None
+        return spare.flat if spare and not spare.readers else FlatWeights.allocate(self._manifest)
+
+    def publish(self, flat: FlatWeights, weights: WeightVersion) -> None:
+        self._before, self.newest = self.newest, Snapshot(flat, weights)
+
+    async def Fetch(
+        self, request: FetchRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[WeightChunk]:
+        if not (newest := self.newest):
             await context.abort(grpc.StatusCode.UNAVAILABLE, "no weights are published yet")
-        infos = [
-            TensorInfo(name=name, dtype=str(tensor.dtype).removeprefix("torch."), shape=tensor.shape)
-            for name, tensor in snapshot.tensors.items()
-        ]
-        yield WeightChunk(manifest=Manifest(weights=snapshot.weights, tensors=infos))
-        for tensor in snapshot.tensors.values():
-            for piece in _pieces(tensor):
-                yield WeightChunk(data=bytes(piece))
+        held = request.held if request.HasField("held") else None
+        base = next((each for each in (newest, self._before) if each and each.weights == held), None)
+        shared = newest.flat.path if request.on_this_host else ""
+        manifest = Manifest(weights=newest.weights, shared_memory=shared)
+        manifest.MergeFrom(self._manifest)
+        with _reading(newest, base):
+            yield WeightChunk(manifest=manifest)
+            if shared:
+                await asyncio.Event().wait()
+            for new, old in zip(
+                newest.flat.buckets(), base.flat.buckets() if base else itertools.repeat(None), strict=False
+            ):
+                bucket = await asyncio.to_thread(buckets.encode, new, old)
+                SENT.inc(bucket.ByteSize())
+                yield WeightChunk(bucket=bucket)
 
 
-async def fetch_weights(address: str) -> Snapshot:
-    """The trainer's newest weights, whole or not at all."""
-    async with rpc.channel(address) as channel:
-        chunks = aiter(WeightsStub(channel).Fetch(Empty()))
-        manifest = (await anext(chunks)).manifest
-        tensors = {info.name: torch.empty(tuple(info.shape), dtype=DTYPES[info.dtype]) for info in manifest.tensors}
-        for tensor in tensors.values():
-            for piece in _pieces(tensor):
-                piece[:] = (await anext(chunks)).data
-    return Snapshot(manifest.weights, tensors)
+@contextmanager
+def _reading(*snapshots: Snapshot | None) -> Iterator[None]:
+    for snapshot in filter(None, snapshots):
+        snapshot.readers += 1
+    try:
+        yield
+    finally:
+        for snapshot in filter(None, snapshots):
+            snapshot.readers -= 1
 
 
-def _pieces(tensor: Tensor) -> list[memoryview]:
-    raw = tensor.view(-1).view(torch.uint8).numpy().data
-    return [raw[start : start + _CHUNK_BYTES] for start in range(0, len(raw), _CHUNK_BYTES)]
+class WeightClient:
+    """Between hosts it keeps one copy in host memory, and changes that a bucket at a time."""
+
+    def __init__(self) -> None:
+        self._copy: FlatWeights | None = None
+        self._held: WeightVersion | None = None
+        self._failures_to_map = 0
+
+    @asynccontextmanager
+    async def newest(self, address: str) -> AsyncIterator[Snapshot]:
+        """Whole or not at all. Its tensors hold those weights only until the block ends."""
+        # Once may be a trainer that has just died. Twice in a row is a sandbox that hides its memory.
+        request = FetchRequest(held=self._held, on_this_host=address.startswith("unix:") and self._failures_to_map < 2)
+        async with rpc.channel(address) as channel:
+            call = WeightsStub(channel).Fetch(request)
+            chunks = aiter(call)
+            try:
+                manifest = (await anext(chunks)).manifest
+                flat = self._map(manifest) if manifest.shared_memory else await self._receive(manifest, chunks)
+            except grpc.aio.AioRpcError as error:
+                if not rpc.is_outage(error):
+                    raise
+                raise TransferFailedError from None
+            yield Snapshot(flat, manifest.weights)
+            if manifest.shared_memory and call.done():  # The trainer was free to write a later version over them.
+                raise TransferFailedError
+
+    def _map(self, manifest: Manifest) -> FlatWeights:
+        try:
+            flat = FlatWeights.map(manifest)
+        except OSError as error:
+            log.warning("cannot map the trainer's weights: %s", error)
+            self._failures_to_map += 1
+            raise TransferFailedError from None
+        self._failures_to_map = 0
+        return flat
+
+    async def _receive(self, manifest: Manifest, chunks: AsyncIterator[WeightChunk]) -> FlatWeights:
+        self._held = None
+        if not self._copy or self._copy.precision != manifest.dtype:  # The trainer may have moved to other hardware.
+            self._copy = FlatWeights.allocate(manifest)
+        try:
+            for stretch in self._copy.buckets():
+                await asyncio.to_thread(buckets.apply, (await anext(chunks)).bucket, stretch)
+        except buckets.ChecksumError:
+            log.warning("version %d failed its checksum, and is fetched again whole", manifest.weights.version)
+            raise TransferFailedError from None
+        self._held = manifest.weights
+        return self._copy

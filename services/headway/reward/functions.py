@@ -7,7 +7,6 @@ import math
 import sys
 import traceback
 from collections.abc import Collection, Mapping
-from copy import deepcopy
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +15,7 @@ from typing import Any
 from headway.errors import BadInputError
 from headway.registry import suggest
 from headway.reward.builtin import REWARDS, RewardFunction
-from headway.runtime.user_code import answer_calls
+from headway.runtime.user_code import answer_calls, copy_of
 from headway.spec import models
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
@@ -46,7 +45,7 @@ class Function:
 
     def __call__(self, arguments: Arguments, loop: asyncio.Runner) -> list[float | None]:
         # Copied, so that a function that edits its arguments does not change what the next one sees.
-        given = deepcopy({name: values for name, values in arguments.items() if self._takes_all or name in self._names})
+        given = copy_of({name: values for name, values in arguments.items() if self._takes_all or name in self._names})
         result = self._call(**given)
         if inspect.iscoroutine(result):
             result = loop.run(result)

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from contextlib import suppress
 
 from prometheus_client import Counter, Histogram
@@ -10,7 +11,7 @@ from headway.episodes.outcome import DrawFailedError, Outcome
 from headway.reward.scorer import Scorer
 from headway.runtime.exchange import Exchange
 from headway.runtime.service import Service
-from headway.runtime.streams import StreamMissingError
+from headway.runtime.streams import Entry, StreamMissingError
 from headway.runtime.trajectories import PayloadLostError
 from headway.wire.episodes_pb2 import Failure, Ref
 
@@ -28,21 +29,20 @@ class Consumer:
         self._exchange = exchange
         self._name = secrets.token_hex(8)
         self._in_hand: set[bytes] = set()
+        self._found_none_at = 0.0
 
     async def work(self, scorer: Scorer) -> None:
         generated = self._exchange.generated
         while True:
             try:
-                entries = await generated.take_abandoned(self._name, 1, _ABANDONED_SECONDS)
-                entries = entries or await generated.take(self._name, 1)
+                entries = await self._take_abandoned() or await generated.take(self._name, 1)
             except StreamMissingError:
                 await asyncio.sleep(0.1)
                 continue
             for entry in entries:
                 self._in_hand.add(entry.id)
                 await self._score(entry.ref, scorer)
-                await self._exchange.scored.add(entry.ref)
-                await generated.done([entry.id])
+                await generated.hand_on(entry, self._exchange.scored)
                 self._in_hand.discard(entry.id)
 
     async def hold_entries(self) -> None:
@@ -52,9 +52,16 @@ class Consumer:
             with suppress(StreamMissingError):
                 await self._exchange.generated.hold(self._name, self._in_hand)
 
+    async def _take_abandoned(self) -> list[Entry]:
+        if time.monotonic() - self._found_none_at < _HOLD_SECONDS:
+            return []
+        entries = await self._exchange.generated.take_abandoned(self._name, 1, _ABANDONED_SECONDS)
+        self._found_none_at = 0 if entries else time.monotonic()
+        return entries
+
     async def _score(self, ref: Ref, scorer: Scorer) -> None:
         try:
-            group = await self._exchange.store.get(ref)
+            (group,) = await self._exchange.store.get([ref])
             with SECONDS.time():
                 ref.rewards.extend(await scorer.score(group))
         except PayloadLostError:

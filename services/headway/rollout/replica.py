@@ -10,10 +10,9 @@ import grpc
 from prometheus_client import Counter, Gauge
 
 from headway.episodes.outcome import DrawFailedError
-from headway.policy.transfer import fetch_weights
+from headway.policy.transfer import TransferFailedError, WeightClient
 from headway.rollout.engines.interface import Engine
 from headway.rollout.single_turn import play
-from headway.runtime import rpc
 from headway.runtime.exchange import Exchange
 from headway.tasks.chat import Chat
 from headway.wire.control_pb2 import Directive, Lease, ReplicaStatus
@@ -39,6 +38,7 @@ class Replica:
         self._exchange = exchange
         self._directive = Directive()
         self._held = WeightVersion()
+        self._weights = WeightClient()
         self._working: dict[int, tuple[Attempt, asyncio.Task[None]]] = {}
         self._generated: list[Attempt] = []
         self._directed, self._has_news = asyncio.Event(), asyncio.Event()
@@ -87,8 +87,7 @@ class Replica:
             await self._exchange.generated.add(ref)
             TOKENS.inc(len(versions))
         del self._working[lease.attempt.draw]
-        self._generated.append(lease.attempt)
-        self._has_news.set()
+        self._generated.append(lease.attempt)  # It can wait for the next status: the ref is what moves the run on.
 
     async def _keep_weights_fresh(self) -> None:
         while True:
@@ -99,25 +98,21 @@ class Replica:
                 continue
             began = time.monotonic()
             try:
-                fetched = await self._fetch()
-                UPDATE_SECONDS.inc(time.monotonic() - began)
-            except grpc.aio.AioRpcError as error:
-                if not rpc.is_outage(error):
-                    raise
-                fetched = False
-            if not fetched:  # The trainer is restarting, or about to join: a new directive will follow.
+                await self._update_weights()
+            except TransferFailedError:  # The trainer is restarting, or about to join: a new directive will follow.
                 await asyncio.sleep(_STATUS_SECONDS)
+            else:
+                UPDATE_SECONDS.inc(time.monotonic() - began)
 
-    async def _fetch(self) -> bool:
-        snapshot = await fetch_weights(self._directive.weights_address)
-        wanted = self._directive.weights
-        if (snapshot.weights.run, snapshot.weights.incarnation) != (wanted.run, wanted.incarnation):
-            return False
-        await self._engine.update_weights(snapshot.tensors, snapshot.weights.version)
+    async def _update_weights(self) -> None:
+        async with self._weights.newest(self._directive.weights_address) as snapshot:
+            wanted = self._directive.weights
+            if (snapshot.weights.run, snapshot.weights.incarnation) != (wanted.run, wanted.incarnation):
+                raise TransferFailedError
+            await self._engine.update_weights(snapshot.flat.tensors, snapshot.weights.version)
         self._held = snapshot.weights
         VERSION.set(self._held.version)
         self._has_news.set()
-        return True
 
     async def _statuses(self) -> AsyncIterator[ReplicaStatus]:
         progress = self._engine.progress

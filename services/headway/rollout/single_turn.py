@@ -20,13 +20,14 @@ async def play(lease: Lease, chat: Chat, engine: Engine) -> Group:
     if len(answers) != sampling.answers or not all(answer.ids for answer in answers):
         count = sum(bool(answer.ids) for answer in answers)
         raise DrawFailedError(Outcome.EMPTY_ANSWER, f"{count} of {sampling.answers} answers came back with any token")
+    segments = [
+        Segment.given(prompt),
+        *(Segment.sampled(0, each.ids, each.logprobs, each.versions) for each in answers),
+    ]
     return Group(
-        segments=[
-            Segment.given(prompt),
-            *(Segment.sampled(0, each.ids, each.logprobs, each.versions) for each in answers),
-        ],
+        segments=segments,
         episodes=[
-            Episode(leaf, answer.finished, [{"role": "assistant", "content": chat.decode(answer.ids)}])
+            Episode(leaf, answer.finished, [{"role": "assistant", "content": chat.decode(segments[leaf].ids)}])
             for leaf, answer in enumerate(answers, 1)
         ],
         row=row,

@@ -41,6 +41,7 @@ def _files(storage: RunStorage) -> Iterator[StoredFile]:
     if storage.head.checkpoints:
         model = "model" if result["outcome"] == "succeeded" else f"{storage.head.checkpoints[-1]}/model"
         yield from (replace(file, name=f"model/{file.name}") for file in storage.files_under(model))
+    yield from (replace(file, name=f"traces/{file.name}") for file in storage.files_under("traces"))
     for name in (*LOGS, "result.json"):
         content = storage.committed(name) if name in LOGS else encode_json(result)
         yield StoredFile(name, len(content), iter([content]))

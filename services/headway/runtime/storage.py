@@ -106,7 +106,7 @@ class RunStorage:
         owner = self.head.owner
         name = f"step-{step:06}-owner-{owner}"
         checkpoint, segment = f"checkpoints/{name}", f"history/logs/{name}"
-        self._upload(staged, checkpoint)
+        self.upload(staged, checkpoint)
         for log in LOGS:
             self._store.put(f"{segment}/{log}", log_lines[log].encode())
         self._append(Record(owner, step, [*self.head.checkpoints, checkpoint][-keep:], segment))
@@ -134,7 +134,7 @@ class RunStorage:
         """Make the newest checkpoint's model the run's `model/`. What a user has added there stays."""
         # S3's `copy` stops at 5 GB. A local one is a hard link, through which an edit would change the checkpoint.
         with self.on_disk(f"{self.head.checkpoints[-1]}/model") as model:
-            self._upload(model, "model")
+            self.upload(model, "model")
 
     def files_under(self, prefix: str) -> Iterator[StoredFile]:
         for found in self._store.list(prefix).collect():
@@ -192,7 +192,7 @@ class RunStorage:
     def _read(self, path: str) -> bytes:
         return bytes(self._store.get(path).bytes())
 
-    def _upload(self, folder: Path, prefix: str) -> None:
+    def upload(self, folder: Path, prefix: str) -> None:
         for file in folder.rglob("*"):
             if file.is_file():
                 self._store.put(f"{prefix}/{file.relative_to(folder).as_posix()}", file)

@@ -18,7 +18,7 @@ class TrajectoryStore(Protocol):
     async def put(self, ref: Ref, group: Group) -> None:
         """Store the group, and write into `ref` what is needed to read it back."""
 
-    async def get(self, ref: Ref) -> Group: ...
+    async def get(self, refs: Sequence[Ref]) -> list[Group]: ...
 
     async def release(self, refs: Sequence[Ref]) -> None: ...
 
@@ -37,11 +37,13 @@ class RedisStore:
         ref.size, ref.checksum = len(payload), zlib.crc32(payload)
         await self._redis.set(self._key(ref), payload, ex=self._lifetime)
 
-    async def get(self, ref: Ref) -> Group:
-        payload = await self._redis.get(self._key(ref))
-        if not isinstance(payload, bytes) or (len(payload), zlib.crc32(payload)) != (ref.size, ref.checksum):
-            raise PayloadLostError(f"the payload of draw {ref.attempt.draw} is missing or damaged")
-        return Group.from_bytes(payload)
+    async def get(self, refs: Sequence[Ref]) -> list[Group]:
+        groups = []
+        for ref, payload in zip(refs, await self._redis.mget([*map(self._key, refs)]), strict=True):
+            if not isinstance(payload, bytes) or (len(payload), zlib.crc32(payload)) != (ref.size, ref.checksum):
+                raise PayloadLostError(f"the payload of draw {ref.attempt.draw} is missing or damaged")
+            groups.append(Group.from_bytes(payload))
+        return groups
 
     async def release(self, refs: Sequence[Ref]) -> None:
         if refs:

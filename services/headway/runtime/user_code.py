@@ -1,16 +1,22 @@
-"""Calls into user code, in a child process that can be killed. Both ends are here; they exchange lines of JSON."""
+"""Calls into user code, in a child process that can be killed. Both ends are here.
+
+Requests are marshalled, which is several times quicker for token ids. Replies, which user code could forge, are JSON.
+"""
 
 import asyncio
 import json
+import marshal
 import os
 import socket
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, BinaryIO, TypeVar
 
 from headway.errors import BadInputError
 from headway.runtime.processes import ProcessGroup
 
+Plain = TypeVar("Plain")
 _REPLY_LIMIT_BYTES = 64 << 20
 _LOAD_SECONDS = 600
 
@@ -62,7 +68,7 @@ class UserCode:
     async def _exchange(self, request: Any, timeout: float) -> Any:
         try:
             async with asyncio.timeout(timeout):
-                self._writer.write(json.dumps(request).encode() + b"\n")
+                self._writer.write(marshal.dumps(_frozen(request)))
                 return json.loads(await self._reader.readuntil())
         except TimeoutError:
             self.close()
@@ -72,11 +78,27 @@ class UserCode:
             raise UserCodeError("ended its own process, or crashed it") from None
 
 
+def copy_of(value: Plain) -> Plain:
+    """Of plain data. No two parts of the copy are the same object, even if they were."""
+    copy: Plain = marshal.loads(_frozen(value))
+    return copy
+
+
+def _frozen(value: Any) -> bytes:
+    return marshal.dumps(value, 2)  # Later versions keep track of shared parts.
+
+
+def _requests(stream: BinaryIO) -> Iterator[Any]:
+    with suppress(EOFError):
+        while True:
+            yield marshal.loads(marshal.load(stream))  # Wrapped, because `load` reads a stream item by item.
+
+
 def answer_calls(set_up: Callable[[Any], Callable[[Any], Any]]) -> None:
     """The child's main loop. `set_up` turns the settings into the function that answers each call."""
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
-    requests = map(json.loads, connection.makefile("rb"))
+    requests = _requests(connection.makefile("rb"))
 
     def reply(value: Any) -> None:
         connection.sendall(json.dumps(value).encode() + b"\n")

@@ -157,6 +157,8 @@ class Rollout(Pods):
 class Trainer(Pods):
     replicas: Annotated[StrictInt, Field(ge=1, le=1)] = 1
     """The number of trainer ranks. Only 1 is supported."""
+    profile_steps: Annotated[list[Count], Field(max_length=100)] | None = None
+    """Steps whose training pass is written to the run folder's `traces/`, as a torch profiler trace."""
 
 
 class Redis(Pods):

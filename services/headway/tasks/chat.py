@@ -7,7 +7,9 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
+from numpy.typing import NDArray
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from headway.episodes.group import Message
@@ -64,8 +66,9 @@ class Chat:
             raise DrawFailedError(Outcome.PROMPT_TOO_LONG, detail)
         return room
 
-    def decode(self, ids: Sequence[int]) -> str:
-        if ids and ids[-1] in self.end_tokens:
+    def decode(self, ids: Sequence[int] | NDArray[np.int32]) -> str:
+        """An array is quicker than a list, whose every item transformers looks at."""
+        if len(ids) and ids[-1] in self.end_tokens:
             ids = ids[:-1]
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import requests
 from numpy.typing import NDArray
 
 from headway.episodes.group import Message, Row
@@ -90,6 +89,8 @@ def _read(source: str) -> bytes:
             raise BadInputError(f"cannot read the data file {source}: {error.strerror}") from None
     if not source.startswith(("http://", "https://")):
         raise BadInputError("data.train must be a path, or an http or https URL")
+    import requests
+
     try:
         response = requests.get(source, timeout=60)
     except requests.RequestException as error:  # Its text quotes the URL's query.

@@ -1,8 +1,11 @@
 """One training step: advantages, packs, a gradient, an update."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,11 +18,15 @@ from headway.spec.models import Spec
 from headway.trainer.algorithms import build_algorithm
 from headway.trainer.algorithms.parts import Tokens
 from headway.trainer.measures import Metrics, Observed, measure
-from headway.trainer.packing import PackSize, split_into_packs
+from headway.trainer.packing import PackSize, split_into_packs, tokens_of
 from headway.trainer.samples import Sample, ScoredGroup, samples_of
 from headway.wire.control_pb2 import Drift
 
+log = logging.getLogger(__name__)
+
 _MOST_BAD_GRADIENTS_IN_A_ROW = 3
+_STEPS_WITH_SMALL_PACKS = 20
+"""Memory may have run out only because an engine on the same device had a peak."""
 # The mean logprob gap that rounding can explain, with room to spare.
 _AGREEMENT = {torch.float32: 0.05, torch.bfloat16: 0.25}
 
@@ -35,7 +42,8 @@ class Learner:
         self.policy = policy
         self._spec = spec
         self._algorithm = build_algorithm(spec.algorithm)
-        self._pack_size = pack_size or PackSize.derive(policy)
+        self._pack_size = self._full_pack_size = pack_size or PackSize.derive(policy)
+        self._small_packs_until = 0
         self.optimizer = torch.optim.AdamW(
             policy.parameters(),
             spec.algorithm.learning_rate,
@@ -81,12 +89,14 @@ class Learner:
             pace()
             return saved.detach()
 
+        backward = partial(self._backward, version=version, batch_tokens=batch_tokens, batch_episodes=batch_episodes)
+        if version >= self._small_packs_until:
+            self._pack_size = self._full_pack_size
         # Every layer saves tensors and takes them back, so these hooks reach into both passes of any model.
         with torch.autograd.graph.saved_tensors_hooks(paced, paced):
-            results = [
-                self._backward(samples, version, batch_tokens, batch_episodes)
-                for samples in split_into_packs(groups, self._pack_size)
-            ]
+            while (results := self._try_packs(groups, backward)) is None:
+                self.optimizer.zero_grad()
+                self._small_packs_until = version + _STEPS_WITH_SMALL_PACKS
         if not results:
             return 0.0, None
         return sum(loss for loss, _ in results), Observed.joined([observed for _, observed in results])
@@ -101,6 +111,28 @@ class Learner:
             self.optimizer.param_groups[0]["lr"] = learning_rate
             self.optimizer.step()
         return norm
+
+    def _try_packs(
+        self, groups: Sequence[Sequence[Sample]], backward: Callable[[Sequence[Sample]], tuple[float, Observed]]
+    ) -> list[tuple[float, Observed]] | None:
+        """None if memory ran out. The pack size is then smaller, and part of a gradient is left behind."""
+        results = []
+        for samples in split_into_packs(groups, self._pack_size):
+            try:
+                with (
+                    self.policy.recomputing() if tokens_of(samples) > self._pack_size.recompute_above else nullcontext()
+                ):
+                    results.append(backward(samples))
+            except torch.OutOfMemoryError:
+                if not (smaller := self._pack_size.too_large(samples)):
+                    raise RunFailedError(
+                        f"one episode of {tokens_of(samples):,} tokens does not fit in memory, even with its "
+                        "activations recomputed; lower sampling.maxTokens, or use a smaller model"
+                    ) from None
+                log.warning("a pack of %d tokens ran out of memory; trying %s", tokens_of(samples), smaller)
+                self._pack_size = smaller
+                return None
+        return results
 
     def _backward(
         self, samples: Sequence[Sample], version: int, batch_tokens: int, batch_episodes: int

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from headway.episodes.outcome import Outcome
 from headway.errors import RunFailedError
 from headway.policy.cores import CoreShare
-from headway.policy.transfer import Snapshot, WeightServer, copy_to_host
+from headway.policy.transfer import WeightServer
 from headway.runtime.exchange import Exchange
 from headway.runtime.service import Service, StoppedError
 from headway.runtime.trajectories import PayloadLostError
@@ -22,6 +23,7 @@ from headway.trainer.link import ControllerAwayError, Link, MustJoinError
 from headway.trainer.reporting import report_checkpoint, report_step, spending_time_on
 from headway.trainer.samples import ScoredGroup
 from headway.trainer.state import TrainerState
+from headway.trainer.tracing import tracing
 from headway.wire.control_pb2 import Batch, JoinRequest, StepReport
 from headway.wire.episodes_pb2 import Incarnation
 from headway.wire.weights_pb2 import WeightVersion
@@ -102,7 +104,8 @@ class TrainingLoop:
     async def _train_on(self, batch: Batch) -> None:
         if self._first_lease_at is None:
             self._first_lease_at = time.monotonic() - batch.seconds_since_first_lease
-        groups = [ScoredGroup(await self._wait_for(self._store.get(ref)), np.array(ref.rewards)) for ref in batch.refs]
+        payloads = await self._wait_for(self._store.get(batch.refs))
+        groups = [ScoredGroup(group, np.array(ref.rewards)) for group, ref in zip(payloads, batch.refs, strict=True)]
         result = await self._compute("train", lambda: self._step(groups))
 
         step = self._state.position.step + 1
@@ -126,18 +129,19 @@ class TrainingLoop:
                 raise StoppedError
             self._cores.adjust()
 
-        with self._cores.busy():
-            return self._state.learner.step(groups, self._state.position.step, pace)
+        done = self._state.position.step
+        traced = done + 1 in (self._service.spec.trainer.profile_steps or ())
+        with self._cores.busy(), tracing(self._state.storage, done + 1) if traced else nullcontext():
+            return self._state.learner.step(groups, done, pace)
 
     async def _publish(self) -> None:
-        policy, newest, version = self._state.learner.policy, self._weights.newest, self._version()
-        if newest and newest.weights.version == version.version:
-            tensors = newest.tensors
-        else:
-            tensors = await self._compute(
-                "publish", lambda: copy_to_host(policy.named_weights(), policy.hardware.dtype)
-            )
-        self._weights.newest = Snapshot(version, tensors)
+        newest, version = self._weights.newest, self._version()
+        if newest and newest.weights.version == version.version:  # The same weights, for a new incarnation.
+            newest.weights = version
+            return
+        flat = self._weights.take_spare()
+        await self._compute("publish", lambda: flat.fill(self._state.learner.policy.named_weights()))
+        self._weights.publish(flat, version)
 
     def _version(self) -> WeightVersion:
         incarnation = Incarnation(owner=self._state.storage.head.owner, join=self._joins)

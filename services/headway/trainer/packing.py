@@ -1,7 +1,8 @@
 """Splitting a batch into packs."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from headway.episodes.group import Segment
@@ -20,6 +21,8 @@ class PackSize:
     """A group is split only above this many, because each part computes the prompt again."""
     context_cost: float = 0.0
     """Each episode keeps a copy of its prompt's keys and values, at this share of a token for each token."""
+    recompute_above: float = math.inf
+    """A pack with more tokens than this, which is one long episode, keeps only each layer's input for the way back."""
 
     @classmethod
     def derive(cls, policy: Policy) -> Self:
@@ -32,7 +35,22 @@ class PackSize:
         bytes_per_token = 4 * config.num_hidden_layers * kept_by_a_layer
         free = hardware.free_bytes() - 4 * sum(weight.nbytes for weight in policy.parameters())
         limit = max(256, int(_SHARE_OF_FREE_MEMORY * free / bytes_per_token))
-        return cls(min(limit, _EFFICIENT_TOKENS[hardware.device.type]), limit, 2 * policy.key_width / kept_by_a_layer)
+        target = min(limit, _EFFICIENT_TOKENS[hardware.device.type])
+        return cls(target, limit, 2 * policy.key_width / kept_by_a_layer, recompute_above=limit)
+
+    def too_large(self, pack: Sequence[Sample]) -> Self | None:
+        """The size to try after that pack ran out of memory. None if nothing would make it smaller."""
+        tokens = tokens_of(pack)
+        if len(pack) == 1 and tokens > self.recompute_above:
+            return None
+        half = min(tokens, self.limit) // 2
+        return replace(
+            self, target=min(self.target, half), limit=half, recompute_above=min(self.recompute_above, tokens // 2)
+        )
+
+
+def tokens_of(pack: Sequence[Sample]) -> int:
+    return _tokens({segment for sample in pack for segment in sample.track.path})
 
 
 def split_into_packs(groups: Iterable[Sequence[Sample]], size: PackSize) -> Iterator[list[Sample]]:

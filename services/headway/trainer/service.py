@@ -31,7 +31,8 @@ async def serve(service: Service) -> None:
 
 
 async def _train(service: Service, state: TrainerState) -> None:
-    weights, live = WeightServer(), Live(service)
+    policy = state.learner.policy
+    weights, live = WeightServer(policy.named_weights(), policy.hardware.precision), Live(service)
     address = service.listen_address or service.trainer_address
     async with (
         rpc.serving(address, partial(add_WeightsServicer_to_server, weights), live.add_to),

@@ -22,25 +22,28 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from headway.wire import episodes_pb2 as headway_dot_wire_dot_episodes__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aheadway/wire/weights.proto\x12\nheadway.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1bheadway/wire/episodes.proto\"[\n\rWeightVersion\x12\x0b\n\x03run\x18\x01 \x01(\t\x12,\n\x0bincarnation\x18\x02 \x01(\x0b\x32\x17.headway.v1.Incarnation\x12\x0f\n\x07version\x18\x03 \x01(\x04\"8\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"_\n\x08Manifest\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\x12\'\n\x07tensors\x18\x02 \x03(\x0b\x32\x16.headway.v1.TensorInfo\"R\n\x0bWeightChunk\x12(\n\x08manifest\x18\x01 \x01(\x0b\x32\x14.headway.v1.ManifestH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x42\t\n\x07\x63ontent2E\n\x07Weights\x12:\n\x05\x46\x65tch\x12\x16.google.protobuf.Empty\x1a\x17.headway.v1.WeightChunk0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aheadway/wire/weights.proto\x12\nheadway.v1\x1a\x1bheadway/wire/episodes.proto\"[\n\rWeightVersion\x12\x0b\n\x03run\x18\x01 \x01(\t\x12,\n\x0bincarnation\x18\x02 \x01(\x0b\x32\x17.headway.v1.Incarnation\x12\x0f\n\x07version\x18\x03 \x01(\x04\"M\n\x0c\x46\x65tchRequest\x12\'\n\x04held\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\x12\x14\n\x0con_this_host\x18\x02 \x01(\x08\")\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x04\"\x85\x01\n\x08Manifest\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\'\n\x07tensors\x18\x03 \x03(\x0b\x32\x16.headway.v1.TensorInfo\x12\x15\n\rshared_memory\x18\x04 \x01(\t\"J\n\x06\x42ucket\x12\x0e\n\x06values\x18\x01 \x01(\x0c\x12\x0e\n\x06\x63ounts\x18\x02 \x03(\r\x12\x0e\n\x06places\x18\x03 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x04 \x01(\x07\"h\n\x0bWeightChunk\x12(\n\x08manifest\x18\x01 \x01(\x0b\x32\x14.headway.v1.ManifestH\x00\x12$\n\x06\x62ucket\x18\x02 \x01(\x0b\x32\x12.headway.v1.BucketH\x00\x42\t\n\x07\x63ontent2G\n\x07Weights\x12<\n\x05\x46\x65tch\x12\x18.headway.v1.FetchRequest\x1a\x17.headway.v1.WeightChunk0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'headway.wire.weights_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WEIGHTVERSION']._serialized_start=100
-  _globals['_WEIGHTVERSION']._serialized_end=191
-  _globals['_TENSORINFO']._serialized_start=193
-  _globals['_TENSORINFO']._serialized_end=249
-  _globals['_MANIFEST']._serialized_start=251
-  _globals['_MANIFEST']._serialized_end=346
-  _globals['_WEIGHTCHUNK']._serialized_start=348
-  _globals['_WEIGHTCHUNK']._serialized_end=430
-  _globals['_WEIGHTS']._serialized_start=432
-  _globals['_WEIGHTS']._serialized_end=501
+  _globals['_WEIGHTVERSION']._serialized_start=71
+  _globals['_WEIGHTVERSION']._serialized_end=162
+  _globals['_FETCHREQUEST']._serialized_start=164
+  _globals['_FETCHREQUEST']._serialized_end=241
+  _globals['_TENSORINFO']._serialized_start=243
+  _globals['_TENSORINFO']._serialized_end=284
+  _globals['_MANIFEST']._serialized_start=287
+  _globals['_MANIFEST']._serialized_end=420
+  _globals['_BUCKET']._serialized_start=422
+  _globals['_BUCKET']._serialized_end=496
+  _globals['_WEIGHTCHUNK']._serialized_start=498
+  _globals['_WEIGHTCHUNK']._serialized_end=602
+  _globals['_WEIGHTS']._serialized_start=604
+  _globals['_WEIGHTS']._serialized_end=675
 # @@protoc_insertion_point(module_scope)

@@ -3,7 +3,6 @@
 import grpc
 import warnings
 
-from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from headway.wire import weights_pb2 as headway_dot_wire_dot_weights__pb2
 
 GRPC_GENERATED_VERSION = '1.84.0'
@@ -37,7 +36,7 @@ class WeightsStub:
         """
         self.Fetch = channel.unary_stream(
                 '/headway.v1.Weights/Fetch',
-                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                request_serializer=headway_dot_wire_dot_weights__pb2.FetchRequest.SerializeToString,
                 response_deserializer=headway_dot_wire_dot_weights__pb2.WeightChunk.FromString,
                 _registered_method=True)
 
@@ -46,7 +45,8 @@ class WeightsServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Fetch(self, request, context):
-        """The newest weights: a manifest, and then the bytes of its tensors, in order.
+        """The newest weights: a manifest, and then their buckets in order, unless the manifest names shared memory. In that
+        case the trainer leaves the memory as it is until the caller ends the call.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -57,7 +57,7 @@ def add_WeightsServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Fetch': grpc.unary_stream_rpc_method_handler(
                     servicer.Fetch,
-                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    request_deserializer=headway_dot_wire_dot_weights__pb2.FetchRequest.FromString,
                     response_serializer=headway_dot_wire_dot_weights__pb2.WeightChunk.SerializeToString,
             ),
     }
@@ -86,7 +86,7 @@ class Weights:
             request,
             target,
             '/headway.v1.Weights/Fetch',
-            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            headway_dot_wire_dot_weights__pb2.FetchRequest.SerializeToString,
             headway_dot_wire_dot_weights__pb2.WeightChunk.FromString,
             options,
             channel_credentials,

@@ -4,7 +4,6 @@ isort:skip_file
 How weights get from the trainer to a rollout replica."""
 
 from collections import abc as _abc
-from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
 from headway.wire import weights_pb2 as _weights_pb2
 import abc as _abc_1
@@ -32,22 +31,28 @@ class WeightsStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WeightsAsyncStub: ...
-    Fetch: _grpc.UnaryStreamMultiCallable[_empty_pb2.Empty, _weights_pb2.WeightChunk]
-    """The newest weights: a manifest, and then the bytes of its tensors, in order."""
+    Fetch: _grpc.UnaryStreamMultiCallable[_weights_pb2.FetchRequest, _weights_pb2.WeightChunk]
+    """The newest weights: a manifest, and then their buckets in order, unless the manifest names shared memory. In that
+    case the trainer leaves the memory as it is until the caller ends the call.
+    """
 
 @_typing.type_check_only
 class WeightsAsyncStub(WeightsStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Fetch: _aio.UnaryStreamMultiCallable[_empty_pb2.Empty, _weights_pb2.WeightChunk]  # type: ignore[assignment]
-    """The newest weights: a manifest, and then the bytes of its tensors, in order."""
+    Fetch: _aio.UnaryStreamMultiCallable[_weights_pb2.FetchRequest, _weights_pb2.WeightChunk]  # type: ignore[assignment]
+    """The newest weights: a manifest, and then their buckets in order, unless the manifest names shared memory. In that
+    case the trainer leaves the memory as it is until the caller ends the call.
+    """
 
 class WeightsServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Fetch(
         self,
-        request: _empty_pb2.Empty,
+        request: _weights_pb2.FetchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_weights_pb2.WeightChunk], _abc.AsyncIterator[_weights_pb2.WeightChunk]]:
-        """The newest weights: a manifest, and then the bytes of its tensors, in order."""
+        """The newest weights: a manifest, and then their buckets in order, unless the manifest names shared memory. In that
+        case the trainer leaves the memory as it is until the caller ends the call.
+        """
 
 def add_WeightsServicer_to_server(servicer: WeightsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
