@@ -73,8 +73,9 @@ async def _wait_for_the_last(storage: RunStorage) -> None:
 
 async def _say_so_while_saving(storage: RunStorage, stopping: asyncio.Event, done: asyncio.Event) -> None:
     await stopping.wait()
-    while not done.is_set():
-        await asyncio.to_thread(storage.write_json, LEAVING, {"beat": time.time()})
-        with suppress(TimeoutError):
-            await asyncio.wait_for(done.wait(), _PATIENCE_SECONDS / 10)
-    await asyncio.to_thread(storage.remove, LEAVING)
+    with suppress(StoreError, OSError):  # If storage cannot be written, the save has the better error.
+        while not done.is_set():
+            await asyncio.to_thread(storage.write_json, LEAVING, {"beat": time.time()})
+            with suppress(TimeoutError):
+                await asyncio.wait_for(done.wait(), _PATIENCE_SECONDS / 10)
+        await asyncio.to_thread(storage.remove, LEAVING)
