@@ -9,6 +9,7 @@ from headway.errors import BadInputError, RunFailedError
 from headway_operator.names import GROUP, Json
 
 RUNS = f"trainingruns.{GROUP}"
+APPLY = ("apply", "--server-side", "--force-conflicts", "--field-manager=headway", "--filename=-")
 
 
 class KubectlError(RunFailedError):
@@ -47,5 +48,4 @@ class Kubectl:
         return list(json.loads(self.run("get", "--output=json", resource, f"--selector={selector}"))["items"])
 
     def apply(self, body: Json, *options: str) -> Json:
-        applying = ["apply", "--server-side", "--force-conflicts", "--field-manager=headway", "--filename=-"]
-        return dict(json.loads(self.run(*applying, "--output=json", *options, body=body)))
+        return dict(json.loads(self.run(*APPLY, "--output=json", *options, body=body)))

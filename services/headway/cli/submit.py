@@ -3,17 +3,16 @@
 import base64
 import hashlib
 import itertools
-import json
 import sys
 import textwrap
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from headway.cli.bundle import bundle
 from headway.cli.display import write_line
-from headway.cli.kubectl import RUNS, Kubectl, KubectlError
+from headway.cli.kubectl import APPLY, RUNS, Kubectl, KubectlError
 from headway.errors import BadInputError, RunFailedError
 from headway.rollout.engines import ENGINES
 from headway.runtime.sources import pack
@@ -54,17 +53,16 @@ def submit(file: Path, overrides: Sequence[str], extra: Sequence[Path], kubectl:
     _keep_the_data(document, data.hexdigest() if data else None, existing)
     _announce(document["spec"], files)
 
-    for name, (key, part) in zip(names, parts.items(), strict=True):
-        metadata = {"name": name, "labels": {_FILES_OF: run.metadata.name}}
-        content = {"immutable": True, "binaryData": {key: base64.b64encode(part).decode()}}
-        if not kubectl.run("get", "configmap", name, "--ignore-not-found", "--output=name"):
-            kubectl.apply({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata} | content)
+    # Files need an owner, so a new run comes before them. A live one is pointed at them only once they are there.
+    ref = RunRef.of(existing or kubectl.apply(document))
+    _send(ref, dict(zip(names, parts.items(), strict=True)), kubectl)
     if existing.get("status", {}).get("phase") == "Failed":
         # Only a changed spec starts a failed run again, and what was mended may be a Secret or a quota.
         kubectl.apply(merge(document, {"spec": {"suspend": True}}))
         kubectl.run("wait", RUNS, run.metadata.name, "--for=condition=Failed=False", "--timeout=120s")
-    ref = RunRef.of(kubectl.apply(document))
-    _hand_over(ref, names, kubectl)
+    if existing:
+        kubectl.apply(document)
+        _remove_earlier_files(ref, names, kubectl)
     return ref
 
 
@@ -121,11 +119,18 @@ def _keep_the_data(document: Json, digest: str | None, existing: Json) -> None:
         document["metadata"].setdefault("annotations", {})[key] = digest
 
 
-def _hand_over(run: RunRef, names: Sequence[str], kubectl: Kubectl) -> None:
-    """The files now go when the run goes, and those of its earlier submissions go now."""
-    owned = json.dumps({"metadata": {"ownerReferences": [run.reference()]}})
-    for name in names:
-        kubectl.run("patch", "configmap", name, "--type=merge", f"--patch={owned}", "--output=name")
+def _send(run: RunRef, parts: Mapping[str, tuple[str, bytes]], kubectl: Kubectl) -> None:
+    metadata = {"labels": {_FILES_OF: run.name}, "ownerReferences": [run.reference()]}
+    head = {"apiVersion": "v1", "kind": "ConfigMap", "immutable": True}
+    config_maps = [
+        head | {"metadata": metadata | {"name": name}, "binaryData": {key: base64.b64encode(part).decode()}}
+        for name, (key, part) in parts.items()
+    ]
+    if config_maps:
+        kubectl.run(*APPLY, "--validate=false", body={"apiVersion": "v1", "kind": "List", "items": config_maps})
+
+
+def _remove_earlier_files(run: RunRef, names: Sequence[str], kubectl: Kubectl) -> None:
     sent = kubectl.run("get", "configmaps", f"--selector={_FILES_OF}={run.name}", "--output=name").split()
     if stale := [each for each in sent if each.removeprefix("configmap/") not in names]:
         kubectl.run("delete", "--ignore-not-found", *stale)

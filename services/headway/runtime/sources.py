@@ -28,9 +28,14 @@ def pack(files: Mapping[str, Path]) -> dict[str, bytes]:
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as writer:
         for name, path in sorted(files.items()):
-            writer.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED)
-    if len(whole := archive.getvalue()) > _MOST_BYTES:
-        raise BadInputError(_TOO_LARGE)
+            entry = zipfile.ZipInfo(name)
+            entry.compress_type = zipfile.ZIP_DEFLATED
+            with path.open("rb") as file, writer.open(entry, "w") as member:
+                while chunk := file.read(1 << 20):
+                    member.write(chunk)
+                    if archive.tell() > _MOST_BYTES:
+                        raise BadInputError(_TOO_LARGE)
+    whole = archive.getvalue()
     starts = range(0, len(whole), _PART_BYTES)
     return {f"{_PART}{index:03}": whole[start : start + _PART_BYTES] for index, start in enumerate(starts)}
 
