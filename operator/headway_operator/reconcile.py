@@ -121,7 +121,8 @@ class Reconciler:
             about = f"involvedObject.kind=Pod,involvedObject.name={pod.name},type=Warning"
             async for events, _ in self._context.api.listing("Event", self._run.namespace, fieldSelector=about):
                 for event in events:
-                    if event["reason"] != "FailedScheduling":  # That one is over.
+                    # Other warnings hold nothing up, and scheduling is over.
+                    if event["reason"].startswith("Failed") and event["reason"] != "FailedScheduling":
                         pod = replace(pod, problem=Problem(event["reason"], event["message"]))
             return pod
 
