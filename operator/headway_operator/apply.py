@@ -4,7 +4,8 @@ import time
 from collections.abc import Sequence
 
 from headway_operator.api import Api, RefusedError
-from headway_operator.cache import Cache, Key, content_of, digest
+from headway_operator.cache import Cache, Key, content_of
+from headway_operator.digests import digest
 from headway_operator.merge import merge
 from headway_operator.names import RUN_UID, Json, RunRef
 from headway_operator.observe import Problem

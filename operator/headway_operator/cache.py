@@ -1,20 +1,15 @@
 """What the operator knows of the cluster, run by run. It keeps digests and a few fields, never whole objects."""
 
 import asyncio
-import hashlib
-import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
+from headway_operator.digests import digest
 from headway_operator.names import ROLE, ROLES, RUN_UID, Json
 from headway_operator.observe import Exit, Pod, Problem, refusal_of_pods
 
 Key = tuple[str, str]
 """A kind and a name."""
-
-
-def digest(value: object) -> bytes:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Any
 
 from headway.spec.models import Spec
 from headway.wire.live_pb2 import Progress
-from headway_operator.cache import digest
+from headway_operator.digests import digest, without_defaults
 from headway_operator.names import RunRef
 from headway_operator.observe import Problem
 from headway_operator.pods import claim_of
@@ -100,9 +100,7 @@ def _failed(status: Status, problem: Problem, seen: Seen, spec_digest: str) -> S
 
 
 def _digest(spec: Spec) -> str:
-    """Without defaults, so that an upgrade that adds a field does not look like an edit."""
-    given = spec.model_dump(exclude=_NO_REMEDY, exclude_defaults=True)
-    return digest({key: value for key, value in given.items() if value != {}}).hex()[:16]
+    return digest(without_defaults(spec, exclude=_NO_REMEDY)).hex()[:16]
 
 
 def _ended(status: Status, phase: Phase, message: str, seen: Seen) -> Status:

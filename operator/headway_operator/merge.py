@@ -26,7 +26,8 @@ def merge(base: Any, patch: Any, key: str = "") -> Any:
         return patch
     items = list(base)
     for item in patch:
-        same = (index for index, ours in enumerate(items) if _name(item, key) is not None and _same(ours, item, key))
+        name = _name(item, key)
+        same = (index for index, ours in enumerate(items) if name is not None and _name(ours, key) == name)
         if (index := next(same, None)) is None:
             items.append(item)
         else:  # A variable has one value and a volume one source, so only containers can be given in part.
@@ -36,7 +37,3 @@ def merge(base: Any, patch: Any, key: str = "") -> Any:
 
 def _name(item: Any, key: str) -> Any:
     return item.get(_ITEM_KEYS.get(key)) if isinstance(item, dict) else None
-
-
-def _same(one: Any, other: Any, key: str) -> bool:
-    return bool(_name(one, key) == _name(other, key))

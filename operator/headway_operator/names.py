@@ -25,6 +25,7 @@ KINDS = {
     "Pod": ("v1", "pods"),
     "Event": ("v1", "events"),
 }
+RUN_TYPE = {"apiVersion": KINDS["TrainingRun"][0], "kind": "TrainingRun"}
 WATCHED = tuple(kind for kind in KINDS if kind != "Event")
 
 _LONGEST_STEM = 36
@@ -64,4 +65,4 @@ class RunRef:
         return {"app.kubernetes.io/name": "headway", RUN: self.name} | self.selector(role)
 
     def reference(self) -> dict[str, str]:
-        return {"apiVersion": KINDS["TrainingRun"][0], "kind": "TrainingRun", "name": self.name, "uid": self.uid}
+        return RUN_TYPE | {"name": self.name, "uid": self.uid}

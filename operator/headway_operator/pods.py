@@ -1,12 +1,11 @@
 """The pod template of each role."""
 
-import hashlib
-import json
 from functools import reduce
 
 from headway.runtime.environment import DEFAULT_ENVIRONMENT
 from headway.spec.cluster import Pods, Resources
 from headway.spec.models import Spec
+from headway_operator.digests import digest, without_defaults
 from headway_operator.merge import merge
 from headway_operator.names import ATTEMPT, CONTAINER, GROUP, GRPC_PORT, HTTP_PORT, REDIS_PORT, Json, RunRef
 
@@ -24,7 +23,7 @@ def service_settings(spec: Spec) -> Json:
     whole = ("model", "data", "steps", "seed", "stall_seconds", "algorithm", "sampling", "adaptive_async", "checkpoint")
     read: Json = dict.fromkeys(whole, True) | {"reward": {"functions", "timeout_seconds"}, "rollout": {"engine"}}
     read["trainer"] = {"profile_steps"}
-    return {key: value for key, value in spec.model_dump(include=read, exclude_defaults=True).items() if value != {}}
+    return without_defaults(spec, include=read)
 
 
 def run_folder(name: str, url: str | None) -> str:
@@ -126,9 +125,8 @@ def _service(run: RunRef, spec: Spec, role: str, attempt: int) -> Json:
     )
     # Services read their settings once, so a change to any but the live ones must make new pods.
     read_once = {key: value for key, value in service_settings(spec).items() if key not in _LIVE}
-    digest = hashlib.sha256(json.dumps(read_once, sort_keys=True).encode()).hexdigest()[:16]
     return _joined(
-        {"metadata": {"annotations": {f"{GROUP}/settings": digest}}},
+        {"metadata": {"annotations": {f"{GROUP}/settings": digest(read_once).hex()[:16]}}},
         container,
         _mount("run-file", "/etc/headway", configMap={"name": run.child("run")}),
     )

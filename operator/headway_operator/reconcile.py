@@ -16,7 +16,7 @@ from headway_operator.apply import Applier
 from headway_operator.cache import Cache
 from headway_operator.decide import decide, refuse
 from headway_operator.metrics import ERRORS
-from headway_operator.names import Json, RunRef
+from headway_operator.names import RUN_TYPE, Json, RunRef
 from headway_operator.observe import Pod, Problem
 from headway_operator.render import Callers, render
 from headway_operator.seen import Seen, Tally, current_pods, earlier_trainer
@@ -170,8 +170,7 @@ class Reconciler:
         if status != before:
             run = self._run
             metadata = {"namespace": run.namespace, "name": run.name, "uid": run.uid}
-            head = {key: run.reference()[key] for key in ("apiVersion", "kind")}
-            written = head | {"metadata": metadata, "status": status.model_dump(mode="json", exclude_none=True)}
+            written = RUN_TYPE | {"metadata": metadata, "status": status.model_dump(mode="json", exclude_none=True)}
             self._context.cache.see("TrainingRun", await self._context.api.apply(written, "status"))
             for event in story(before, status):
                 await self._tell(event)

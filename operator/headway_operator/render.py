@@ -6,7 +6,7 @@ from typing import NamedTuple
 import yaml
 
 from headway.spec.models import Spec
-from headway_operator.names import GRPC_PORT, HTTP_PORT, KINDS, READER, REDIS_PORT, ROLES, Json, RunRef
+from headway_operator.names import GRPC_PORT, HTTP_PORT, KINDS, READER, REDIS_PORT, ROLES, RUN_TYPE, Json, RunRef
 from headway_operator.pods import pod_template, service_settings
 from headway_operator.reader import reader_essentials
 
@@ -59,8 +59,7 @@ def _claim(run: RunRef, spec: Spec, image: str) -> Json:
 
 
 def _run_file(run: RunRef, spec: Spec) -> Json:
-    document = {"apiVersion": KINDS["TrainingRun"][0], "kind": "TrainingRun", "metadata": {"name": run.name}}
-    text = yaml.safe_dump(document | {"spec": service_settings(spec)})
+    text = yaml.safe_dump(RUN_TYPE | {"metadata": {"name": run.name}, "spec": service_settings(spec)})
     return _object(run, "ConfigMap", run.child("run"), data={"run.yaml": text})
 
 
@@ -88,7 +87,7 @@ def _service(run: RunRef, role: str, port: int) -> Json:
 
 
 def _deployment(run: RunRef, role: str, replicas: int, template: Json) -> Json:
-    # An old pod always goes before its successor comes, which may need its GPU.
+    # No surge: on a full cluster, a successor can start only on its predecessor's GPU.
     rolling = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": "50%"}}
     deployment = {
         "replicas": replicas,
