@@ -12,6 +12,10 @@ ARG TORCH_INDEX=
 COPY constraints.txt /source/
 RUN python3 -m venv /opt/headway \
  && pip install --constraint /source/constraints.txt ${TORCH_INDEX:+--index-url $TORCH_INDEX} torch
+# Triton, which comes with a GPU's torch, and torch.compile build small native modules at run time.
+RUN if pip show --quiet triton 2>/dev/null; then \
+      apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*; \
+    fi
 
 # The dependencies get a layer of their own, which a change to the code leaves as it is.
 COPY pyproject.toml /source/

@@ -115,8 +115,33 @@ def run_panels() -> list[Json]:
         graph(
             "Where rollout's time goes",
             "The mean over replicas. Weights are fetched while generation goes on.",
-            {"holding leases": busy, "fetching weights": rate("headway_rollout_update_seconds_total", how="avg")},
+            {
+                "{{activity}}": rate("headway_rollout_seconds_total", "activity", "avg"),
+                "holding leases": busy,
+                "fetching weights": rate("headway_rollout_update_seconds_total", how="avg"),
+            },
             "percentunit",
+        ),
+        graph(
+            "Where the rest of the time goes",
+            "A reward replica has two workers, so its shares add up to 200%.",
+            {
+                "reward: {{activity}}": rate("headway_reward_worker_seconds_total", "activity", "avg"),
+                "controller: {{activity}}": rate("headway_controller_seconds_total", "activity"),
+            },
+            "percentunit",
+        ),
+        graph(
+            "GPU use",
+            "Empty on a CPU.",
+            {"{{role}}": f"avg by (role) (headway_gpu_busy_share{{{OF_RUN}}})"},
+            "percentunit",
+        ),
+        graph(
+            "GPU memory",
+            "The most of any replica. Empty on a CPU.",
+            {"{{role}}: {{kind}}": f"max by (role, kind) (headway_gpu_memory_bytes{{{OF_RUN}}})"},
+            "bytes",
         ),
         graph("Time to score a group", "The mean over reward replicas.", {"scoring": scoring}, "s"),
         graph(

@@ -134,6 +134,8 @@ def _service(run: RunRef, spec: Spec, role: str, attempt: int) -> Json:
 
 def _model_loader(spec: Spec, resources: Resources) -> Json:
     variables = _variables(HF_HUB_CACHE="/cache")
+    if spec.model_cache:  # In their usual place, under /tmp, compiled kernels would go with the pod.
+        variables += _variables(TORCHINDUCTOR_CACHE_DIR="/cache/kernels", TRITON_CACHE_DIR="/cache/kernels/triton")
     # torch starts a thread for each core of the node, however few of them the pod may use.
     if bounds := [name for name in ("limits", "requests") if "cpu" in (getattr(resources, name) or {})]:
         cores = {"resourceFieldRef": {"resource": f"{bounds[0]}.cpu"}}

@@ -152,6 +152,7 @@ def test_every_query_of_the_dashboards_returns_data(run, tmp_path):
         ]
     for name, value in {"$namespace": run.name, "$run": "live", "$window": "1m"}.items():
         queries = [query.replace(name, value) for query in queries]
+    queries = [query for query in queries if "headway_gpu_" not in query]  # The node has none.
     assert len(boards) == 2 and len(queries) > 40
 
     with prometheus(tmp_path):

@@ -20,4 +20,4 @@ def test_a_group_survives_its_trip_through_bytes(answers, value, text):
     assert (copy.episodes, copy.row) == (group.episodes, group.row)
     np.testing.assert_equal([vars(each) for each in copy.segments], [vars(each) for each in segments])
     np.testing.assert_array_equal(copy.extras["states"], group.extras["states"], strict=True)
-    assert copy.sampled_ids(episodes[0])[-len(answers[-1]) :] == answers[-1]
+    assert copy.sampled_ids(episodes[0])[-len(answers[-1]) :].tolist() == answers[-1]

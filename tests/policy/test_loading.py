@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from headway.errors import BadInputError
 from headway.policy import loading
 from headway.policy.cores import CoreShare
+from headway.spec.models import Model
 from tests.support import tiny
 from tests.support.reference import policy_of
 
@@ -49,8 +50,8 @@ def test_a_cpu_computes_in_bfloat16_only_where_it_is_native(
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: onednn, raising=False)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
-    assert loading.hardware_for(tiny_model(), "auto").precision == expected
-    assert loading.hardware_for(tiny_model("gpt2"), "auto").precision == "float32"
+    assert loading.hardware_for(tiny_model(), Model(name="m")).precision == expected
+    assert loading.hardware_for(tiny_model("gpt2"), Model(name="m")).precision == "float32"
 
 
 def test_cores_are_split_only_while_another_process_computes(tmp_path, monkeypatch):

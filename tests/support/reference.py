@@ -9,6 +9,9 @@ from headway.policy.hardware import Hardware
 from headway.policy.loading import load_policy
 from headway.rollout.engines.interface import Request
 from headway.rollout.engines.job import Job
+from headway.rollout.engines.scheduler import Scheduler
+from headway.trainer.learner import Learner
+from headway.trainer.packing import PackSize
 from headway.trainer.samples import ScoredGroup
 from tests.support.tiny import VOCABULARY
 
@@ -17,8 +20,16 @@ MANY_ENDS = frozenset(range(3, 28))
 
 
 def policy_of(folder, precision="float32"):
-    """On the GPU where there is one, so the same tests check the CUDA path."""
-    return load_policy(folder, Hardware.detect(precision), torch.float32)
+    """On the GPU where there is one, with torch's own kernels. tests/support/kernels.py has the other path."""
+    return load_policy(folder, Hardware.detect(precision, gpu_kernels=False), torch.float32)
+
+
+def scheduler_for(policy, cache_tokens=4096):
+    return Scheduler(policy, cache_tokens)
+
+
+def learner_for(policy, spec, pack_size=None):
+    return Learner(policy, spec, pack_size or PackSize.derive(policy, 1 << 30))
 
 
 def plain_model(folder):
@@ -28,6 +39,13 @@ def plain_model(folder):
 def plain_logprobs(model, prompt, answer, temperature=1.0):
     logits = model(torch.tensor([[*prompt, *answer]])).logits[0, len(prompt) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[torch.arange(len(answer)), torch.tensor(list(answer))]
+
+
+def assert_matches_plain(model, job):
+    for answer in job.answers:
+        with torch.no_grad():
+            expected = plain_logprobs(model, job.request.prompt, answer.ids, job.request.temperature)
+        torch.testing.assert_close(torch.tensor(answer.logprobs), expected, atol=2e-4, rtol=0)
 
 
 def random_ids(length, seed):

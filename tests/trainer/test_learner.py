@@ -6,14 +6,23 @@ from headway.episodes.group import Episode, Group, Segment
 from headway.errors import RunFailedError
 from headway.policy.hardware import Hardware
 from headway.policy.loading import load_policy
+from headway.policy.memory import Tenants
 from headway.rollout.engines.interface import Answer
-from headway.rollout.engines.scheduler import Scheduler
-from headway.trainer.learner import Learner
 from headway.trainer.packing import PackSize
 from headway.trainer.samples import ScoredGroup
 from headway.trainer.state import TrainerState
 from tests.support import tiny
-from tests.support.reference import finish, job_for, plain_logprobs, plain_model, policy_of, random_ids, scored_group
+from tests.support.reference import (
+    finish,
+    job_for,
+    learner_for,
+    plain_logprobs,
+    plain_model,
+    policy_of,
+    random_ids,
+    scheduler_for,
+    scored_group,
+)
 from tests.support.specs import make_spec
 
 ONE_PACK, PACK_PER_GROUP, PACK_PER_EPISODE = PackSize(10_000, 10_000), PackSize(1, 10_000), PackSize(1, 1)
@@ -75,7 +84,7 @@ def test_logprobs_loss_and_gradients_match_plain_transformers(tiny_model, kind):
     expected.backward()
 
     spec = make_spec(sampling={"temperature": 0.7}, algorithm={"correction": {"low": 0.5, "high": 2}})
-    learner = Learner(policy_of(tiny_model(kind)), spec, ONE_PACK)
+    learner = learner_for(policy_of(tiny_model(kind)), spec, ONE_PACK)
     loss, observed = learner.accumulate_gradient(batch, version=1)
     with_advantage = np.concatenate([shifts[index] for index in (0, 1, 3, 5, 8, 9)])
     np.testing.assert_allclose(observed.log_ratio_K, -with_advantage, atol=2e-4)
@@ -88,7 +97,7 @@ def test_the_gradient_does_not_depend_on_the_packs(tiny_model):
     """Pitfall 6."""
     batch, found = simple_batch(tiny_model()) + simple_batch(tiny_model(), (3, 1)) + simple_batch(tiny_model()), []
     for size, packs in ((ONE_PACK, 1), (PACK_PER_GROUP, 3), (PACK_PER_EPISODE, 6)):
-        learner, calls = Learner(policy_of(tiny_model()), make_spec(), size), []
+        learner, calls = learner_for(policy_of(tiny_model()), make_spec(), size), []
         learner.policy.register_forward_hook(lambda *_, calls=calls: calls.append(1))
         learner.accumulate_gradient(batch, 0)
         assert len(calls) == packs
@@ -113,14 +122,14 @@ def test_a_deeper_tree_trains_each_sampled_token_once_in_its_context(tiny_model,
         Segment.sampled(1, right, to_right.detach(), [0] * 2),
     ]
     group = Group(segments, [Episode(3, True, []), Episode(4, True, [])], {})
-    learner = Learner(policy_of(tiny_model(kind)), make_spec(), size)
+    learner = learner_for(policy_of(tiny_model(kind)), make_spec(), size)
     learner.accumulate_gradient([ScoredGroup(group, np.array([1.0, 0.0]))], 0)
     (-(shared.sum() + to_left.sum() - to_right.sum()) * 0.5**0.5 / 11).backward()
     torch.testing.assert_close(gradients(learner.policy.model), gradients(model), atol=3e-5, rtol=1e-3)
 
 
 def test_a_prompt_is_computed_once_and_equal_rewards_cost_no_forward_pass(tiny_model):
-    learner, seen = Learner(policy_of(tiny_model()), make_spec()), []
+    learner, seen = learner_for(policy_of(tiny_model()), make_spec()), []
     learner.policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: seen.append(ids[0].numel()))
     learner.step(simple_batch(tiny_model(), (1, 1)) + simple_batch(tiny_model()), 0)
     assert seen == [6 + 0 + 8]
@@ -135,11 +144,11 @@ def test_a_prompt_is_computed_once_and_equal_rewards_cost_no_forward_pass(tiny_m
 @pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text", "gpt2", "granite", "qwen3_5_text"])
 def test_with_unchanged_weights_the_ratio_is_one_at_any_temperature(tiny_model, kind, precision, rounding):
     """Pitfall 1. Top-p is refused; see the run file's tests."""
-    hardware, job = Hardware.detect(precision), job_for(random_ids(10, 0), temperature=0.6)
+    hardware, job = Hardware.detect(precision, gpu_kernels=False), job_for(random_ids(10, 0), temperature=0.6)
     sampler = load_policy(tiny_model(kind), hardware, hardware.dtype)
     assert sampler.is_fast == (kind in tiny.FAST)
-    finish(Scheduler(sampler), job)
-    learner = Learner(policy_of(tiny_model(kind), precision), make_spec(sampling={"temperature": 0.6}))
+    finish(scheduler_for(sampler), job)
+    learner = learner_for(policy_of(tiny_model(kind), precision), make_spec(sampling={"temperature": 0.6}))
     metrics = learner.step([scored_group(job.request.prompt, job.answers, [0, 1, 0, 1])], 0).metrics
     assert metrics["logprob_gap"] < rounding
     assert metrics["grad_norm"] > 0
@@ -148,7 +157,7 @@ def test_with_unchanged_weights_the_ratio_is_one_at_any_temperature(tiny_model, 
 
 def test_a_sampler_that_disagrees_stops_the_run_but_a_stale_one_does_not(tiny_model):
     """Pitfall 2."""
-    learner, batch = Learner(policy_of(tiny_model()), make_spec()), simple_batch(tiny_model(), shift=lambda _: 0.5)
+    learner, batch = learner_for(policy_of(tiny_model()), make_spec()), simple_batch(tiny_model(), shift=lambda _: 0.5)
     before = weights_of(learner)
     with pytest.raises(RunFailedError, match="the engine and the trainer disagree"):
         learner.step(batch, version=0)
@@ -164,7 +173,7 @@ def test_an_end_token_that_is_also_the_pad_token_is_trained_on(tiny_model):
     """Pitfall 4."""
     model, prompt = plain_model(tiny_model()), random_ids(5, 0)
     assert model.config.pad_token_id == model.config.eos_token_id == tiny.END
-    learner = Learner(policy_of(tiny_model()), make_spec())
+    learner = learner_for(policy_of(tiny_model()), make_spec())
     learner.accumulate_gradient([group_from(model, prompt, [[7, tiny.END], [7, 8]], [1, 0])], 0)
     # The shared first token cancels out, which leaves the end token against its rival.
     ended, went_on = (plain_logprobs(model, prompt, [7, last])[-1] for last in (tiny.END, 8))
@@ -176,7 +185,7 @@ def test_small_updates_add_up_even_for_a_bfloat16_model(tmp_path, tiny_model):
     """Pitfall 7."""
     plain_model(tiny_model()).bfloat16().save_pretrained(tmp_path / "model")
     spec = make_spec(model={"name": "m", "precision": "bfloat16"}, algorithm={"learningRate": 1e-6})
-    learner = TrainerState(spec, tmp_path / "run", tmp_path / "model").learner
+    learner = TrainerState(spec, tmp_path / "run", tmp_path / "model", Tenants(0, True)).learner
     weight = learner.policy.named_weights()["model.norm.weight"]
     assert weight[0] == 1
     for _ in range(100):
@@ -187,7 +196,7 @@ def test_small_updates_add_up_even_for_a_bfloat16_model(tmp_path, tiny_model):
 
 @pytest.mark.parametrize(("warmup", "version", "share"), [(10, 1, 0.2), (10, 9, 1), (10, 50, 1), (0, 1, 1)])
 def test_the_learning_rate_warms_up_by_the_step(tiny_model, warmup, version, share):
-    learner = Learner(policy_of(tiny_model()), make_spec(algorithm={"learningRate": 0.01, "warmupSteps": warmup}))
+    learner = learner_for(policy_of(tiny_model()), make_spec(algorithm={"learningRate": 0.01, "warmupSteps": warmup}))
     before, metrics = weights_of(learner), learner.step(simple_batch(tiny_model()), version).metrics
     # Adam's first update moves a weight by the learning rate, whatever its gradient.
     moved = max((weight - before[name]).abs().max().item() for name, weight in weights_of(learner).items())
@@ -197,7 +206,7 @@ def test_the_learning_rate_warms_up_by_the_step(tiny_model, warmup, version, sha
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_bad_gradient_changes_no_weight_and_a_series_fails_the_run(tiny_model, poison):
     """Pitfall 13."""
-    learner, batch = Learner(policy_of(tiny_model()), make_spec()), simple_batch(tiny_model())
+    learner, batch = learner_for(policy_of(tiny_model()), make_spec()), simple_batch(tiny_model())
     for _ in range(2):
         hook = learner.policy.head.weight.register_hook(lambda gradient: gradient + poison)
         before = weights_of(learner)
@@ -212,7 +221,7 @@ def test_a_bad_gradient_changes_no_weight_and_a_series_fails_the_run(tiny_model,
 
 
 def test_a_step_that_is_interrupted_leaves_no_trace(tiny_model):
-    learners, batch = [Learner(policy_of(tiny_model()), make_spec()) for _ in range(2)], simple_batch(tiny_model())
+    learners, batch = [learner_for(policy_of(tiny_model()), make_spec()) for _ in range(2)], simple_batch(tiny_model())
 
     def stop_in_the_backward_pass():
         if learners[0].policy.model.model.norm.weight.grad is not None:
@@ -252,7 +261,7 @@ def test_running_out_of_memory_halves_the_pack_and_then_recomputes_for_the_same_
     batch = [group_from(plain_model(tiny_model(kind)), random_ids(6, n), answers, [0, 1, 1, 0]) for n in range(3)]
 
     def learn(budget, size):
-        learner = Learner(policy_of(tiny_model(kind)), make_spec(), size)
+        learner = learner_for(policy_of(tiny_model(kind)), make_spec(), size)
         kept = with_memory_for(learner.policy, budget)
         loss, observed = learner.accumulate_gradient(batch, 0)
         return (loss, len(observed.log_ratio_K), gradients(learner.policy.model)), kept

@@ -94,6 +94,11 @@ spec:
                     - float32
                     - bfloat16
                     default: auto
+                  gpuKernels:
+                    description: On a GPU, use Triton attention, compiled layers and CUDA graphs. Turn it off only to rule
+                      them out in a fault.
+                    type: boolean
+                    default: true
                 x-kubernetes-validations:
                 - rule: has(self.name) == has(oldSelf.name) && (!has(self.name) || self.name == oldSelf.name)
                   fieldPath: .name
@@ -638,7 +643,8 @@ spec:
                 - claimName
                 properties:
                   claimName:
-                    description: A claim that the trainer and rollout pods of any number of runs download hub models into.
+                    description: A claim that the trainer and rollout pods of any number of runs keep hub models and compiled
+                      kernels in.
                     type: string
                     pattern: ^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$
                     maxLength: 253

@@ -2,6 +2,9 @@
 
 from prometheus_client import Counter, Gauge
 
+from headway.runtime.timing import TimeSpent
+
+TIME = TimeSpent("controller", "Time spent to lease draws, accept scored ones and compose batches")
 STEP = Gauge("headway_step", "Finished steps")
 ASYNC_RATIO = Gauge("headway_async_ratio", "The share of the version gap that generation may use")
 STALENESS = Gauge("headway_staleness", "The last measured staleness")

@@ -82,7 +82,9 @@ class Controller(ControllerServicer):
                     now = await self._known(request.weights, context)
                     if request.weights.version != now.version:
                         await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the trainer is at another step")
-                    if batch := now.next_batch():
+                    with metrics.TIME.on("compose"):
+                        batch = now.next_batch()
+                    if batch:
                         batch.seconds_since_first_lease = time.monotonic() - (self._first_lease_at or 0)
                         return wire.BatchReply(batch=batch)
                     self._changed.clear()
@@ -131,7 +133,8 @@ class Controller(ControllerServicer):
                 self._forget(now, "the stream of scored refs is gone")
                 await asyncio.sleep(0.05)
                 continue
-            unwanted = [entry.ref for entry in entries if not self._accept(entry.ref)]
+            with metrics.TIME.on("accept"):
+                unwanted = [entry.ref for entry in entries if not self._accept(entry.ref)]
             self._dispatch()
             await self._exchange.store.release(unwanted)
             await stream.done([entry.id for entry in entries])
@@ -180,6 +183,7 @@ class Controller(ControllerServicer):
             log.warning("draw %d is skipped: %s", ref.attempt.draw, ref.failure.detail)
         return now.scored(ref)
 
+    @metrics.TIME.on("lease")
     def _dispatch(self, to_all: bool = False) -> None:
         """Send out the leases that the last event allowed, and wake the trainer's call."""
         self._changed.set()

@@ -62,10 +62,9 @@ class Group:
             path.append(parent)
         return path[::-1]
 
-    def sampled_ids(self, episode: Episode) -> list[int]:
+    def sampled_ids(self, episode: Episode) -> NDArray[np.int32]:
         segments = [self.segments[index] for index in self.path(episode)]
-        ids: list[int] = np.concatenate([segment.ids[segment.trained] for segment in segments]).tolist()
-        return ids
+        return np.concatenate([segment.ids[segment.trained] for segment in segments])
 
     def sampled_versions(self) -> NDArray[np.int32]:
         """The version of every sampled token in the tree."""

@@ -56,7 +56,9 @@ class FlatWeights:
 
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
         for name, ours in self.tensors.items():
-            ours.copy_(tensors[name].detach())
+            theirs = tensors[name].detach()
+            # torch would bring float32 from a GPU and round it here, which is twice the bytes on a slower processor.
+            ours.copy_(theirs if theirs.is_cpu else theirs.to(ours.dtype))
 
     def buckets(self) -> Iterator[Bits]:
         bits = self._array.view(_SAME_WIDTH[self._array.dtype]).numpy()

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfi
 from headway.episodes.group import Segment
 from headway.errors import BadInputError
 from headway.policy.attention import IMPLEMENTATION
+from headway.policy.gpu_metrics import watch_gpu
 from headway.policy.hardware import Hardware
 from headway.policy.module import Policy
 from headway.policy.pack import Pack, Track
+from headway.spec.models import Model
 from headway.tasks.model_files import COMPANION_FILES
 
 log = logging.getLogger(__name__)
@@ -26,10 +29,12 @@ FAST_MODELS = frozenset({"gemma3_text", "gpt2", "llama", "mistral", "qwen2", "qw
 _PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 
 
-def hardware_for(folder: Path, precision: str) -> Hardware:
+def hardware_for(folder: Path, model: Model) -> Hardware:
     # GPT-2's logits lie around -100, where bfloat16 has steps of a half.
     needs_float32 = PreTrainedConfig.get_config_dict(folder)[0].get("model_type") == "gpt2"
-    return Hardware.detect("float32" if precision == "auto" and needs_float32 else precision)
+    return Hardware.detect(
+        "float32" if model.precision == "auto" and needs_float32 else model.precision, model.gpu_kernels
+    )
 
 
 def load_policy(folder: Path, hardware: Hardware, weights_dtype: torch.dtype) -> Policy:
@@ -44,6 +49,8 @@ def load_policy(folder: Path, hardware: Hardware, weights_dtype: torch.dtype) ->
         raise BadInputError(f"the model in {folder} lacks {len(missing)} of its weights, such as {missing[0]}")
     # Evaluation mode turns dropout off, which would make the trainer disagree with the sampler.
     policy = Policy(model.to(hardware.device), hardware).eval()
+    if not hardware.is_cpu:
+        watch_gpu(hardware.device)
     if _is_allowed_fast(model.config):
         _go_fast_if_right(policy)
     log.info(
@@ -63,6 +70,14 @@ def save_policy(policy: Policy, source: Path, folder: Path) -> None:
         shutil.copyfile(path, target)
 
 
+def trial_pack(policy: Policy, length: int = 4) -> Pack:
+    """A prompt and two answers, each of this many random tokens."""
+    ids = np.random.default_rng(0).integers(policy.head.out_features, size=(3, length))
+    prompt = Segment.given(ids[0])
+    answers = [Segment.sampled(0, answer, np.zeros(length), np.zeros(length)) for answer in ids[1:]]
+    return Pack.of([Track([prompt, answer], [answer]) for answer in answers])
+
+
 def _is_allowed_fast(config: Any) -> bool:
     unusual = ("final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
     # These two rotary embeddings depend on the longest sequence in the call, and so on its neighbours in a pack.
@@ -77,14 +92,11 @@ def _is_allowed_fast(config: Any) -> bool:
 @torch.no_grad()
 def _go_fast_if_right(policy: Policy) -> None:
     """Score a small group both ways, in case this release of transformers has changed the model."""
-    ids = np.random.default_rng(0).integers(policy.head.out_features, size=(3, 4))
-    prompt = Segment.given(ids[0])
-    answers = [Segment.sampled(0, answer, np.zeros(4), np.zeros(4)) for answer in ids[1:]]
-    pack = Pack.of([Track([prompt, answer], [answer]) for answer in answers], policy.hardware.device)
+    pack = trial_pack(policy)
 
     # Probed at the weights' own precision, so that float32 weights get the strict check.
     dtype = policy.head.weight.dtype
-    probe = Policy(policy.model, Hardware(policy.hardware.device, dtype))
+    probe = Policy(policy.model, replace(policy.hardware, dtype=dtype, compiler=None))
     plain = probe(pack, 1.0).logprobs_K
     original = policy.model.config._attn_implementation
     policy.model.set_attn_implementation(IMPLEMENTATION)

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from headway.policy.attention import Attention, TreeAttention
+from headway.policy.attention import Attention, Sealed
 from headway.policy.hardware import Hardware
 from headway.policy.head import Scores, chunked_head, score_logits
 from headway.policy.pack import Pack, Track
+from headway.policy.tree_attention import tree_attention
 
 
 class Policy(nn.Module):
@@ -27,6 +27,7 @@ class Policy(nn.Module):
         self.hardware = hardware
         self.is_fast = False
         """Whether the model runs on our attention and head. If not, it runs only as transformers wrote it."""
+        self._recomputes = False
         self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def forward(self, pack: Pack, temperature: float) -> Scores:
@@ -34,24 +35,31 @@ class Policy(nn.Module):
             if not self.is_fast:
                 parts = [self._score_plainly(track, temperature) for track in pack.tracks]
                 return Scores(*map(torch.cat, zip(*parts, strict=True)))
-            hidden_TE = self.hidden_states(pack.ids_T, pack.positions_T, TreeAttention(pack.spans))
-        hidden_KE = hidden_TE.index_select(0, pack.sources_K)
-        return chunked_head(hidden_KE, self.head.weight, pack.targets_K, temperature, self.hardware.dtype)
+            ids_T, positions_T = map(self.hardware.upload, (pack.tree.ids_T, pack.tree.positions_T))
+            hidden_TE = self.hidden_states(ids_T, positions_T, tree_attention(pack.tree, self.hardware))
+        return chunked_head(hidden_TE, self.head.weight, pack, temperature, self.hardware, self._recomputes)
+
+    def compile_layers(self) -> None:
+        """All layers share the compiled code, so it costs the same for a deep model as for one layer."""
+        for layer in self._layers():
+            vars(layer)["forward"] = self.hardware.compiled(layer.forward)
 
     @contextmanager
     def recomputing(self) -> Iterator[None]:
-        """Within it, each layer is computed again in the backward pass.
+        """Within it, each layer and the head are computed again in the backward pass.
 
         transformers' own switch works only in training mode, which would turn dropout on.
         """
-        layers = [each for each in self.modules() if isinstance(each, GradientCheckpointingLayer)]
-        for layer in layers:
-            vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        forwards = {layer: layer.forward for layer in self._layers()}
+        for layer, forward in forwards.items():
+            vars(layer)["forward"] = partial(checkpoint, forward, use_reentrant=False)
+        self._recomputes = True
         try:
             yield
         finally:
-            for layer in layers:
-                del vars(layer)["forward"]
+            self._recomputes = False
+            for layer, forward in forwards.items():
+                vars(layer)["forward"] = forward
 
     @property
     def head(self) -> nn.Linear:
@@ -59,17 +67,19 @@ class Policy(nn.Module):
         return head
 
     @property
-    def key_width(self) -> int:
-        """The numbers in one token's keys, in one layer."""
+    def key_shape(self) -> tuple[int, int]:
+        """A layer's key heads, and the size of one."""
         config = self.model.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        return int((getattr(config, "num_key_value_heads", None) or heads) * head_size)
+        return getattr(config, "num_key_value_heads", None) or heads, head_size
 
     def hidden_states(self, ids_T: Tensor, positions_T: Tensor, attention: Attention) -> Tensor:
         """The fast path, up to the head."""
+        # Given ids, some models look through them for padding, which makes the host wait for the device.
+        embedded = self.model.get_input_embeddings()(ids_T[None])
         output = self.model.base_model(
-            input_ids=ids_T[None], position_ids=positions_T[None], use_cache=False, headway_attention=attention
+            inputs_embeds=embedded, position_ids=positions_T[None], use_cache=False, headway_attention=Sealed(attention)
         )
         hidden_TE: Tensor = output.last_hidden_state.squeeze(0)
         return hidden_TE
@@ -82,10 +92,11 @@ class Policy(nn.Module):
         """Under their transformers names. Tied weights appear once."""
         return dict(self.model.named_parameters())
 
+    def _layers(self) -> list[nn.Module]:
+        return [each for each in self.modules() if isinstance(each, GradientCheckpointingLayer)]
+
     def _score_plainly(self, track: Track, temperature: float) -> Scores:
-        device = self.hardware.device
-        ids_T = torch.from_numpy(np.concatenate([segment.ids for segment in track.path], dtype=np.int64)).to(device)
-        scored = np.concatenate([segment.trained & (segment in track.scored) for segment in track.path])
-        places_K = torch.from_numpy(np.flatnonzero(scored)).to(device)
-        logits = self.plain_forward(ids_T[None, :-1], len(scored) - int(places_K[0]), use_cache=False).logits[0]
-        return score_logits(logits[places_K - len(scored)], ids_T[places_K], temperature)
+        ids, places = track.ids, track.scored_places
+        ids_T, places_K = self.hardware.upload(ids), self.hardware.upload(places)
+        logits = self.plain_forward(ids_T[None, :-1], len(ids) - int(places[0]), use_cache=False).logits[0]
+        return score_logits(logits[places_K - len(ids)], ids_T[places_K], temperature)

@@ -1,14 +1,13 @@
-"""A pack: episodes laid out as one row of tokens with no padding, in which a shared segment stands once."""
+"""A pack: the episodes of one forward pass, and which of their tokens are scored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from headway.episodes.group import Segment
+from headway.policy.tree import Indices, Tree
 
 
 @dataclass(frozen=True)
@@ -17,6 +16,14 @@ class Track:
 
     path: Sequence[Segment]
     scored: Sequence[Segment]
+
+    @property
+    def ids(self) -> Indices:
+        return np.concatenate([segment.ids for segment in self.path], dtype=np.int64)
+
+    @property
+    def scored_places(self) -> Indices:
+        return np.flatnonzero(np.concatenate([segment.trained & (segment in self.scored) for segment in self.path]))
 
     @property
     def sampled_logprobs(self) -> np.ndarray:
@@ -32,51 +39,20 @@ class Track:
 
 
 @dataclass(frozen=True)
-class Span:
-    """A stretch of the row that attends to the `context` spans, in that order, and causally to itself."""
-
-    length: int
-    context: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
 class Pack:
-    """T tokens go in; the K trained tokens come out, in the order of the tracks."""
+    """The tree's tokens go in; the K trained tokens come out, in the order of the tracks."""
 
     tracks: Sequence[Track]
-    spans: list[Span]
-    ids_T: Tensor
-    positions_T: Tensor
-    sources_K: Tensor
-    """For each trained token, the place in the row that predicts it."""
-    targets_K: Tensor
+    tree: Tree
+    sources_K: Indices
+    """For each trained token, the place in the tree that predicts it."""
+    targets_K: Indices
 
     @classmethod
-    def of(cls, tracks: Sequence[Track], device: torch.device) -> Self:
-        continued = {segment for track in tracks for segment in track.path[:-1]}
-        placed: dict[Segment, tuple[int, np.ndarray]] = {}
-        spans: list[Span] = []
-        ids, positions, sources, targets = [], [], [], []
-        end = 0
-        for track in tracks:
-            context: tuple[int, ...] = ()
-            position, last_place = 0, -1
-            for segment in track.path:
-                if segment not in placed:
-                    # Nothing is predicted from an episode's last token, so it need not be computed.
-                    length = len(segment.ids) - (segment not in continued)
-                    placed[segment] = len(spans), np.arange(end, end + len(segment.ids))
-                    spans.append(Span(length, context))
-                    ids.append(segment.ids[:length])
-                    positions.append(np.arange(position, position + length))
-                    end += length
-                span, places = placed[segment]
-                if segment in track.scored:
-                    sources.append(np.append(last_place, places[:-1])[segment.trained])
-                    targets.append(segment.ids[segment.trained])
-                context, position, last_place = (*context, span), position + len(places), places[-1]
-
-        def joined(parts: Sequence[np.ndarray]) -> Tensor:
-            return torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device)
-
-        return cls(tracks, spans, joined(ids), joined(positions), joined(sources), joined(targets))
+    def of(cls, tracks: Sequence[Track]) -> Self:
+        ids, scored = [track.ids for track in tracks], [track.scored_places for track in tracks]
+        # Nothing is predicted from an episode's last token, so it need not be computed.
+        tree = Tree.of([each[:-1] for each in ids])
+        sources = [places[each - 1] for places, each in zip(tree.places, scored, strict=True)]
+        targets = [tokens[each] for tokens, each in zip(ids, scored, strict=True)]
+        return cls(tracks, tree, np.concatenate(sources), np.concatenate(targets))

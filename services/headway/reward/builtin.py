@@ -6,7 +6,6 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from headway.episodes.group import Message
 from headway.registry import Registry
 
 RewardFunction = Callable[..., Any]
@@ -17,12 +16,12 @@ _NUMBER = re.compile(r"-?\$?\d[\d,]*(\.\d+)?\.?")
 
 
 @REWARDS.register("math")
-def math(completions: list[str | list[Message]], answer: list[Any], **columns: Any) -> list[float | None]:
+def math(completions: list[str | list[dict[str, Any]]], answer: list[Any], **columns: Any) -> list[float | None]:
     """1 when the final answer equals the row's `answer`, which may be a worked solution that ends in `#### 72`."""
     return [_check(_text(completion), right) for completion, right in zip(completions, answer, strict=True)]
 
 
-def _text(completion: str | list[Message]) -> str:
+def _text(completion: str | list[dict[str, Any]]) -> str:
     return completion if isinstance(completion, str) else str(completion[-1]["content"])
 
 

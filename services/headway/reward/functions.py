@@ -1,4 +1,7 @@
-"""Loading a run's reward functions and calling them. This runs in the child process, as `python -m`."""
+"""Loading a run's reward functions and calling them. This runs in the child process, as `python -m`.
+
+`headway validate` waits for it to start, so it imports neither numpy nor pydantic.
+"""
 
 import asyncio
 import importlib.util
@@ -6,6 +9,7 @@ import inspect
 import math
 import sys
 import traceback
+from array import array
 from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
@@ -16,11 +20,10 @@ from headway.errors import BadInputError
 from headway.registry import suggest
 from headway.reward.builtin import REWARDS, RewardFunction
 from headway.runtime.user_code import answer_calls, copy_of
-from headway.spec import models
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 Arguments = Mapping[str, list[Any]]
-"""By name, a list with one value for each answer."""
+"""By name, a list with one value for each answer. Token ids stand as the bytes of 32-bit numbers."""
 
 
 class _WrongShapeError(Exception):
@@ -28,10 +31,10 @@ class _WrongShapeError(Exception):
 
 
 class Function:
-    def __init__(self, entry: models.RewardFunction, columns: Collection[str] | None) -> None:
-        self.weight = entry.weight
-        self.label = entry.name or str(entry.python).rpartition(":")[2]
-        self._call = _import_function(entry.python) if entry.python else REWARDS[self.label]
+    def __init__(self, entry: Mapping[str, Any], columns: Collection[str] | None) -> None:
+        self.weight = entry["weight"]
+        self.label = entry["name"] or str(entry["python"]).rpartition(":")[2]
+        self._call = _import_function(entry["python"]) if entry["python"] else REWARDS[self.label]
         parameters = inspect.signature(self._call).parameters.values()
         self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
@@ -46,6 +49,8 @@ class Function:
     def __call__(self, arguments: Arguments, loop: asyncio.Runner) -> list[float | None]:
         # Copied, so that a function that edits its arguments does not change what the next one sees.
         given = copy_of({name: values for name, values in arguments.items() if self._takes_all or name in self._names})
+        if "completion_ids" in given:
+            given["completion_ids"] = [array("i", ids).tolist() for ids in given["completion_ids"]]
         result = self._call(**given)
         if inspect.iscoroutine(result):
             result = loop.run(result)
@@ -57,8 +62,7 @@ class Function:
 
 class WeightedSum:
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        entries = map(models.RewardFunction.model_validate, settings["functions"])
-        self._functions = [Function(entry, settings["columns"]) for entry in entries]
+        self._functions = [Function(entry, settings["columns"]) for entry in settings["functions"]]
         # One loop for all calls, because a client that an async function keeps is tied to its loop.
         self._loop = asyncio.Runner()
 

@@ -40,7 +40,7 @@ class Scorer:
                 episode.transcript if isinstance(prompt, list) else episode.transcript[-1]["content"]
                 for episode in group.episodes
             ],
-            "completion_ids": [group.sampled_ids(episode) for episode in group.episodes],
+            "completion_ids": [group.sampled_ids(episode).tobytes() for episode in group.episodes],
         }
         try:
             reply = await self._child.call(arguments, self._timeout)

@@ -1,6 +1,8 @@
 """The rollout process: start an engine, and stay attached to the controller."""
 
 import asyncio
+import gc
+import sys
 
 from headway.rollout.engines import ENGINES
 from headway.rollout.replica import Replica
@@ -15,7 +17,10 @@ async def serve(service: Service) -> None:
     spec = service.spec
     folder = service.model_folder or await asyncio.to_thread(fetch_model, spec.model)
     chat = await asyncio.to_thread(Chat, folder)
-    engine = await asyncio.to_thread(ENGINES[spec.rollout.engine], spec, folder, service.cores_folder)
+    engine = await asyncio.to_thread(ENGINES[spec.rollout.engine], service, folder)
+    # The engine's thread must not stand still for long: neither for this one, nor for a search through torch's objects.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()
     exchange = Exchange(service.redis_url, service.run_id)
 
     async def stay_attached() -> None:

@@ -44,6 +44,11 @@ class Service:
     """Only the trainer has any."""
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
 
+    @property
+    def shares_its_device(self) -> bool:
+        """A local run's trainer and engines do. In a cluster, each pod has its own."""
+        return self.cores_folder is not None
+
     async def unless_stopped(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Raises StoppedError, and gives the work up, if the service is told to stop first."""
         task, stop = asyncio.create_task(work), asyncio.create_task(self.stopping.wait())

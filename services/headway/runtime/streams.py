@@ -74,12 +74,13 @@ class RefStream:
             with _expecting_the_stream():
                 await self._redis.xclaim(self._key, _GROUP, consumer, 0, list(ids), justid=True)
 
-    async def hand_on(self, entry: Entry, onward: "RefStream") -> None:
+    async def hand_on(self, entries: Collection[Entry], onward: "RefStream") -> None:
         """As `onward.add` and then `done`, in one transaction."""
         together = self._redis.pipeline()
-        together.xadd(onward._key, {"ref": entry.ref.SerializeToString()}, nomkstream=True)
-        together.xack(self._key, _GROUP, entry.id)
-        together.xdel(self._key, entry.id)
+        for entry in entries:
+            together.xadd(onward._key, {"ref": entry.ref.SerializeToString()}, nomkstream=True)
+        together.xack(self._key, _GROUP, *(entry.id for entry in entries))
+        together.xdel(self._key, *(entry.id for entry in entries))
         await together.execute()
 
     async def done(self, ids: Collection[bytes]) -> None:

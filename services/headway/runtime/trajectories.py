@@ -18,12 +18,19 @@ class TrajectoryStore(Protocol):
     async def put(self, ref: Ref, group: Group) -> None:
         """Store the group, and write into `ref` what is needed to read it back."""
 
-    async def get(self, refs: Sequence[Ref]) -> list[Group]: ...
+    async def find(self, refs: Sequence[Ref]) -> list[Group | None]:
+        """None for a payload that is lost."""
+
+    async def get(self, refs: Sequence[Ref]) -> list[Group]:
+        groups = await self.find(refs)
+        if None in groups:
+            raise PayloadLostError(f"the payload of draw {refs[groups.index(None)].attempt.draw} is missing or damaged")
+        return [group for group in groups if group]
 
     async def release(self, refs: Sequence[Ref]) -> None: ...
 
 
-class RedisStore:
+class RedisStore(TrajectoryStore):
     def __init__(self, redis: Redis, prefix: str, lifetime_seconds: int) -> None:
         self._redis = redis
         self._prefix = prefix
@@ -37,13 +44,13 @@ class RedisStore:
         ref.size, ref.checksum = len(payload), zlib.crc32(payload)
         await self._redis.set(self._key(ref), payload, ex=self._lifetime)
 
-    async def get(self, refs: Sequence[Ref]) -> list[Group]:
-        groups = []
-        for ref, payload in zip(refs, await self._redis.mget([*map(self._key, refs)]), strict=True):
-            if not isinstance(payload, bytes) or (len(payload), zlib.crc32(payload)) != (ref.size, ref.checksum):
-                raise PayloadLostError(f"the payload of draw {ref.attempt.draw} is missing or damaged")
-            groups.append(Group.from_bytes(payload))
-        return groups
+    async def find(self, refs: Sequence[Ref]) -> list[Group | None]:
+        return [
+            Group.from_bytes(payload)
+            if isinstance(payload, bytes) and (len(payload), zlib.crc32(payload)) == (ref.size, ref.checksum)
+            else None
+            for ref, payload in zip(refs, await self._redis.mget([*map(self._key, refs)]), strict=True)
+        ]
 
     async def release(self, refs: Sequence[Ref]) -> None:
         if refs:

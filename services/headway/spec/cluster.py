@@ -64,7 +64,7 @@ class Storage(Section):
 
 class ModelCache(Section):
     claim_name: ObjectName
-    """A claim that the trainer and rollout pods of any number of runs download hub models into."""
+    """A claim that the trainer and rollout pods of any number of runs keep hub models and compiled kernels in."""
 
 
 class Files(Section):

@@ -23,6 +23,8 @@ class Model(Section):
     """A branch, tag or commit of a hub model."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """What to compute in. `auto` is bfloat16 where the hardware has it natively. Trained weights stay in float32."""
+    gpu_kernels: bool = True
+    """On a GPU, use Triton attention, compiled layers and CUDA graphs. Turn it off only to rule them out in a fault."""
 
     immutable: ClassVar = ("name", "revision")
 

@@ -35,10 +35,8 @@ def check_model(model: Model) -> None:
     if Path(model.name).is_absolute():
         _check_folder(Path(model.name), model.name)
         return
-    from huggingface_hub import hf_hub_download
-
     with _asking_the_hub(model):
-        hf_hub_download(model.name, "config.json", revision=model.revision)
+        _from_the_hub(model, "config.json")
 
 
 def fetch_model(model: Model) -> Path:
@@ -77,11 +75,19 @@ def fingerprint(model: Model) -> str:
 def _small_file(model: Model, name: str) -> Path | None:
     if Path(model.name).is_absolute():
         return path if (path := Path(model.name, name)).exists() else None
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors
 
     with _asking_the_hub(model), suppress(errors.EntryNotFoundError):
-        return Path(hf_hub_download(model.name, name, revision=model.revision))
+        return _from_the_hub(model, name)
     return None
+
+
+def _from_the_hub(model: Model, name: str) -> Path:
+    """A copy in the cache will do for a check. `fetch_model` asks the hub what is current."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(model.name, name, revision=model.revision)
+    return Path(cached if isinstance(cached, str) else hf_hub_download(model.name, name, revision=model.revision))
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from headway.errors import RunFailedError
+from headway.policy.loading import trial_pack
 from headway.policy.module import Policy
+from headway.policy.onednn import train_through_onednn
 from headway.policy.pack import Pack
 from headway.spec.models import Spec
 from headway.trainer.algorithms import build_algorithm
@@ -38,11 +40,11 @@ class StepResult:
 
 
 class Learner:
-    def __init__(self, policy: Policy, spec: Spec, pack_size: PackSize | None = None) -> None:
+    def __init__(self, policy: Policy, spec: Spec, pack_size: PackSize) -> None:
         self.policy = policy
         self._spec = spec
         self._algorithm = build_algorithm(spec.algorithm)
-        self._pack_size = self._full_pack_size = pack_size or PackSize.derive(policy)
+        self._pack_size = self._full_pack_size = pack_size
         self._small_packs_until = 0
         self.optimizer = torch.optim.AdamW(
             policy.parameters(),
@@ -52,6 +54,10 @@ class Learner:
             fused=True,
         )
         self._bad_gradients = 0
+        if policy.is_fast and policy.hardware.compiler:
+            self._compile()
+        elif policy.is_fast and policy.hardware.dtype == torch.float32:
+            train_through_onednn(policy)
 
     def step(self, batch: Sequence[ScoredGroup], version: int, pace: Callable[[], None] = lambda: None) -> StepResult:
         """Train on the batch, from weights of `version`.
@@ -99,7 +105,9 @@ class Learner:
                 self._small_packs_until = version + _STEPS_WITH_SMALL_PACKS
         if not results:
             return 0.0, None
-        return sum(loss for loss, _ in results), Observed.joined([observed for _, observed in results])
+        return torch.stack([loss for loss, _ in results]).sum().item(), Observed.joined(
+            [observed for _, observed in results]
+        )
 
     def update(self, learning_rate: float) -> float:
         """Apply the gradient, unless it is not finite. Return its norm before clipping."""
@@ -112,9 +120,18 @@ class Learner:
             self.optimizer.step()
         return norm
 
+    def _compile(self) -> None:
+        """Now, and not while the first batch grows stale. The compiler tunes for the first size that it sees."""
+        self.policy.compile_layers()
+        context = self.policy.model.config.max_position_embeddings
+        pack = trial_pack(self.policy, max(4, min(self._pack_size.target // 3, context // 2, 1024)))
+        with suppress(torch.OutOfMemoryError):  # The first step then finds a size that fits.
+            self.policy(pack, self._spec.sampling.temperature).logprobs_K.sum().backward()
+        self.optimizer.zero_grad()
+
     def _try_packs(
-        self, groups: Sequence[Sequence[Sample]], backward: Callable[[Sequence[Sample]], tuple[float, Observed]]
-    ) -> list[tuple[float, Observed]] | None:
+        self, groups: Sequence[Sequence[Sample]], backward: Callable[[Sequence[Sample]], tuple[Tensor, Observed]]
+    ) -> list[tuple[Tensor, Observed]] | None:
         """None if memory ran out. The pack size is then smaller, and part of a gradient is left behind."""
         results = []
         for samples in split_into_packs(groups, self._pack_size):
@@ -136,12 +153,12 @@ class Learner:
 
     def _backward(
         self, samples: Sequence[Sample], version: int, batch_tokens: int, batch_episodes: int
-    ) -> tuple[float, Observed]:
-        device, tracks = self.policy.hardware.device, [sample.track for sample in samples]
+    ) -> tuple[Tensor, Observed]:
+        upload, tracks = self.policy.hardware.upload, [sample.track for sample in samples]
         lengths = [track.scored_tokens for track in tracks]
-        logprobs_K, entropy_K = self.policy(Pack.of(tracks, device), self._spec.sampling.temperature)
-        sampled_K = torch.from_numpy(np.concatenate([track.sampled_logprobs for track in tracks])).to(device)
-        advantages_K = torch.from_numpy(np.repeat([sample.advantage for sample in samples], lengths)).to(sampled_K)
+        logprobs_K, entropy_K = self.policy(Pack.of(tracks), self._spec.sampling.temperature)
+        sampled_K = upload(np.concatenate([track.sampled_logprobs for track in tracks]))
+        advantages_K = upload(np.repeat([sample.advantage for sample in samples], lengths).astype(np.float32))
         log_ratio_K = (logprobs_K.detach() - sampled_K).clamp(-20, 20)
         weights_K = self._algorithm.correction(log_ratio_K.exp(), self._spec.algorithm.correction)
         loss = self._algorithm.loss.compute(
@@ -159,7 +176,7 @@ class Learner:
         )
         loss.backward()
         fresh_K = torch.from_numpy(np.repeat([(track.versions == version).all() for track in tracks], lengths))
-        return loss.item(), Observed(log_ratio_K, entropy_K.detach(), weights_K == 0, fresh_K)
+        return loss.detach(), Observed(log_ratio_K, entropy_K.detach(), weights_K == 0, fresh_K)
 
     def _check_agreement(self, observed: Observed) -> None:
         if not observed.fresh_K.any():

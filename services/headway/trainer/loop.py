@@ -20,7 +20,7 @@ from headway.runtime.trajectories import PayloadLostError
 from headway.trainer.checkpoints import Position
 from headway.trainer.learner import StepResult
 from headway.trainer.link import ControllerAwayError, Link, MustJoinError
-from headway.trainer.reporting import report_checkpoint, report_step, spending_time_on
+from headway.trainer.reporting import TIME, report_checkpoint, report_step
 from headway.trainer.samples import ScoredGroup
 from headway.trainer.state import TrainerState
 from headway.trainer.tracing import tracing
@@ -148,10 +148,10 @@ class TrainingLoop:
         return WeightVersion(run=self._service.run_id, incarnation=incarnation, version=self._state.position.step)
 
     async def _compute(self, activity: str, work: Callable[[], Result]) -> Result:
-        with spending_time_on(activity):
+        with TIME.on(activity):
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     async def _wait_for(self, call: Coroutine[Any, Any, Result]) -> Result:
         """When a run's pods are all told to stop, the peer may be gone first, and the checkpoint must not wait."""
-        with spending_time_on("wait"):
+        with TIME.on("wait"):
             return await self._service.unless_stopped(call)

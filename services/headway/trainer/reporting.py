@@ -1,28 +1,18 @@
 """What the trainer tells Prometheus and the operator."""
 
 import math
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from prometheus_client import Counter, Gauge
 
 from headway.runtime.storage import RunStorage
+from headway.runtime.timing import TimeSpent
 from headway.wire.live_pb2 import Progress
 
 LAST_STEP = Gauge("headway_trainer_last_step", "The last step's line of metrics.jsonl", ["name"])
 TOKENS = Counter("headway_trainer_answer_tokens", "Sampled tokens that reached a training step")
-SECONDS = Counter("headway_trainer_seconds", "Time spent to wait, train, publish and save", ["activity"])
-
-
-@contextmanager
-def spending_time_on(activity: str) -> Iterator[None]:
-    counter, began = SECONDS.labels(activity), time.monotonic()
-    try:
-        yield
-    finally:
-        counter.inc(time.monotonic() - began)
+TIME = TimeSpent("trainer", "Time spent to wait, train, publish and save")
 
 
 def report_step(progress: Progress, metrics: Mapping[str, Any]) -> None:

@@ -7,6 +7,7 @@ from grpc.aio import AioRpcError
 from redis import RedisError
 
 from headway.errors import RunFailedError
+from headway.policy.memory import Tenants
 from headway.policy.transfer import WeightServer
 from headway.runtime import rpc
 from headway.runtime.live import Live
@@ -26,7 +27,9 @@ async def serve(service: Service) -> None:
     base_model = service.model_folder or await service.unless_stopped(asyncio.to_thread(fetch_model, model))
     async with take_turn(service):
         if await asyncio.to_thread(has_work_left, service):
-            state = await asyncio.to_thread(TrainerState, service.spec, service.output, base_model)
+            state = await asyncio.to_thread(
+                TrainerState, service.spec, service.output, base_model, Tenants.beside(service)
+            )
             await _train(service, state)
 
 

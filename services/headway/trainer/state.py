@@ -11,11 +11,13 @@ from safetensors import SafetensorError
 
 from headway.errors import RunFailedError
 from headway.policy.loading import hardware_for, load_policy
+from headway.policy.memory import Tenants, activation_bytes, confine_trainer
 from headway.runtime.storage import RunStorage
 from headway.spec.models import Spec
 from headway.trainer.checkpoints import Position, restore, write_checkpoint
 from headway.trainer.journal import Journal
 from headway.trainer.learner import Learner
+from headway.trainer.packing import PackSize
 
 
 class SaveFailedError(RunFailedError):
@@ -23,7 +25,7 @@ class SaveFailedError(RunFailedError):
 
 
 class TrainerState:
-    def __init__(self, spec: Spec, output: Path | str, base_model: Path) -> None:
+    def __init__(self, spec: Spec, output: Path | str, base_model: Path, tenants: Tenants) -> None:
         """Claim the run, and go back to its newest checkpoint."""
         self._spec = spec
         self._base_model = base_model
@@ -31,11 +33,12 @@ class TrainerState:
         self.storage.claim()
         self.storage.rebuild_logs()
         self.journal = Journal(self.storage.folder)
-        hardware, saved = hardware_for(base_model, spec.model.precision), self.storage.head.checkpoints
+        hardware, saved = hardware_for(base_model, spec.model), self.storage.head.checkpoints
         with self.storage.on_disk(saved[-1]) if saved else nullcontext() as checkpoint:
             # In bfloat16, an update of 1e-6 to a weight near 1 would be rounded away.
             policy = load_policy(checkpoint / "model" if checkpoint else base_model, hardware, torch.float32)
-            self.learner = Learner(policy, spec)
+            confine_trainer(policy, tenants)
+            self.learner = Learner(policy, spec, PackSize.derive(policy, activation_bytes(policy, tenants)))
             self.position = restore(checkpoint, self.learner) if checkpoint else Position()
 
     def save(self) -> None:

@@ -5,19 +5,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from headway.registry import Registry
-from headway.spec.models import Spec
 
 if TYPE_CHECKING:
     from headway.rollout.engines.interface import Engine
+    from headway.runtime.service import Service
 
-StartEngine = Callable[[Spec, Path, Path | None], "Engine"]
-"""Takes the run, the model's folder, and the folder through which local processes share cores."""
+StartEngine = Callable[["Service", Path], "Engine"]
+"""Takes the rollout service, and the model's folder."""
 
 ENGINES: Registry[StartEngine] = Registry("engine")
 
 
 @ENGINES.register("builtin")
-def _builtin(spec: Spec, model_folder: Path, cores_folder: Path | None) -> "Engine":
+def _builtin(service: "Service", model_folder: Path) -> "Engine":
+    from headway.policy.memory import Tenants
     from headway.rollout.engines.builtin import BuiltinEngine
 
-    return BuiltinEngine.load(model_folder, spec.model.precision, cores_folder)
+    return BuiltinEngine.load(model_folder, service.spec.model, Tenants.beside(service), service.cores_folder)

@@ -39,4 +39,4 @@ class Engine(Protocol):
         """Cancelling the call frees what it held."""
 
     async def update_weights(self, tensors: Mapping[str, Tensor], version: int) -> None:
-        """On return, every further token comes from these weights. Answers in flight go on."""
+        """On return, every token that is begun comes from these weights. Answers in flight go on."""

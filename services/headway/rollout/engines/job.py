@@ -10,39 +10,40 @@ from headway.rollout.engines.interface import Answer, Request
 
 
 class Job:
-    """Its answers start together, so those still `live` all have the same length."""
+    """A request's answers, or a `part` of them. They start together, so those still `live` have the same length."""
 
-    def __init__(self, request: Request, on_done: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self, request: Request, on_done: Callable[[], object] = lambda: None, part: slice = slice(None)
+    ) -> None:
         self.request = request
         self.on_done = on_done
-        self.answers = [Answer() for _ in range(request.answers)]
-        self.live = list(self.answers)
-        self._random = np.random.default_rng(request.seed)
+        seeds = np.random.SeedSequence(request.seed).generate_state(request.answers, np.uint64)[part].tolist()
+        self.live: dict[Answer, int] = {Answer(): seed for seed in seeds}
+        """With each one's seed, so that its tokens do not depend on what else is in the batch."""
+        self.answers = list(self.live)
+        self.length = 0
+        """Of each live answer, counting a token that the device is still at work on."""
 
-    def next_uniforms(self) -> list[float]:
-        """One for each live answer. They depend on the seed alone, not on what else is in the batch."""
-        drawn = dict(zip(self.answers, self._random.random(len(self.answers)).tolist(), strict=True))
-        return [drawn[answer] for answer in self.live]
-
-    def extend(self, ids: Sequence[int], logprobs: Sequence[float], version: int) -> None:
-        for answer, token, logprob in zip(self.live, ids, logprobs, strict=True):
-            answer.ids.append(token)
-            answer.logprobs.append(logprob)
-            answer.versions.append(version)
-            answer.finished = token in self.request.end_tokens
-        self.live = [each for each in self.live if not each.finished and len(each.ids) < self.request.max_tokens]
+    def extend(self, answer: Answer, token: int, logprob: float, version: int) -> None:
+        answer.ids.append(token)
+        answer.logprobs.append(logprob)
+        answer.versions.append(version)
+        answer.finished = token in self.request.end_tokens
+        if answer.finished or len(answer.ids) == self.request.max_tokens:
+            del self.live[answer]
 
 
 class Decoder(Protocol):
-    """Runs the model and keeps its cache. Nothing is shared between jobs, so no job sees an older version's prefix."""
+    """Runs the model and keeps its cache. No job reads another's cache, so none sees an older version's prefix."""
 
-    def most_cached_tokens(self, job: Job) -> int:
-        """What the job's cache comes to if every live answer runs to its limit."""
+    def cached_tokens(self, prompt: int, answers: int, length: int) -> int:
+        """The room that a job of these sizes takes in the cache."""
 
     def prefill(self, jobs: Sequence[Job]) -> Tensor:
-        """Compute each prompt once. Return a row of logits for each job."""
+        """Compute each prompt, and whatever its answers have so far. Return a row of logits for each live answer."""
 
-    def decode(self, jobs: Sequence[Job]) -> Tensor:
-        """Feed the last token of every live answer of every running job. Return a row of logits for each."""
+    def decode(self, jobs: Sequence[Job], ids_S: Tensor) -> Tensor:
+        """Feed one token to each live answer of all the jobs in the cache. Return a row of logits for each."""
 
-    def release(self, job: Job) -> None: ...
+    def keep_only(self, jobs: Sequence[Job]) -> None:
+        """Free the cache of other jobs, and of answers that have ended."""

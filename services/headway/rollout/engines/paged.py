@@ -1,87 +1,91 @@
-"""The fast decoder: one forward pass for all jobs, and each prompt's cache held once for its whole group."""
+"""The fast decoder: one forward pass for all jobs, and each prompt's cache held once for its whole group.
+
+Letters name dimensions: T tokens, S sequences, E the hidden size, Q query heads, H key heads, D a head's size.
+"""
 
 from collections.abc import Sequence
+from typing import Protocol
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from headway.policy.attention import TreeAttention
 from headway.policy.module import Policy
-from headway.policy.pack import Span
+from headway.policy.tree import Indices, Tree
+from headway.policy.tree_attention import tree_attention
 from headway.rollout.engines.interface import Answer
 from headway.rollout.engines.job import Job
-from headway.rollout.engines.paged_attention import Reading, paged_attention
-from headway.rollout.engines.pages import Chain, PagePool
+from headway.rollout.engines.pages import Chain, Pool
+
+Team = tuple[Chain, Sequence[Chain]]
+"""A prompt, and the answers that read it."""
+
+
+class Step(Protocol):
+    """A way to make a decode step, with the pools that it reads."""
+
+    @property
+    def prompts(self) -> Pool: ...
+
+    @property
+    def answers(self) -> Pool: ...
+
+    def hidden_states(self, ids_S: Tensor, teams: Sequence[Team]) -> Tensor:
+        """Each answer's chain already ends in the empty slot for its token."""
 
 
 class PagedDecoder:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, step: Step) -> None:
         self._policy = policy
-        self._prompt_pool = PagePool(64, self.cache_dtype(policy))
-        self._answer_pool = PagePool(32, self.cache_dtype(policy))
+        self._step = step
         self._prompts: dict[Job, Chain] = {}
         self._answers: dict[Answer, Chain] = {}
 
-    @staticmethod
-    def cache_dtype(policy: Policy) -> torch.dtype:
-        """On a CPU, attention's small products gain nothing from bfloat16."""
-        return torch.float32 if policy.hardware.is_cpu else policy.hardware.dtype
-
-    def most_cached_tokens(self, job: Job) -> int:
-        return len(job.request.prompt) + len(job.live) * job.request.max_tokens
+    def cached_tokens(self, prompt: int, answers: int, length: int) -> int:
+        return self._step.prompts.room_for(prompt) + answers * self._step.answers.room_for(length)
 
     def prefill(self, jobs: Sequence[Job]) -> Tensor:
-        prompts = [job.request.prompt for job in jobs]
-        slots: list[int] = []
-        for job, prompt in zip(jobs, prompts, strict=True):
-            self._prompts[job] = Chain(start=0)
-            slots += self._prompt_pool.extend(self._prompts[job], len(prompt))
-        slots_T = self._tensor(slots)
-        within_prompts = TreeAttention([Span(len(prompt)) for prompt in prompts])
+        prompts = {job: np.array(job.request.prompt) for job in jobs}
+        rows = [(job, answer) for job in jobs for answer in job.live]
+        tree = Tree.of([np.append(prompts[job], answer.ids) for job, answer in rows])
+        of_prompts, of_answers = {}, {}
+        for (job, answer), places in zip(rows, tree.places, strict=True):
+            prompt = self._prompts.setdefault(job, Chain(start=0))
+            self._answers[answer] = Chain(start=len(prompts[job]))
+            of_prompts[prompt], of_answers[self._answers[answer]] = np.split(places, [len(prompts[job])])
+        writes = [self._place(self._step.prompts, of_prompts), self._place(self._step.answers, of_answers)]
+        within_tree = tree_attention(tree, self._policy.hardware)
 
         def attention(
-            layer: int, query_QTD: Tensor, key_HTD: Tensor, value_HTD: Tensor, scale: float, window: int | None
+            layer: int, query_TQD: Tensor, key_THD: Tensor, value_THD: Tensor, scale: float, window: int | None
         ) -> Tensor:
-            self._prompt_pool.write(layer, slots_T, key_HTD, value_HTD)
-            return within_prompts(layer, query_QTD, key_HTD, value_HTD, scale, window)
+            for pool, slots, places in writes:
+                if len(slots):
+                    pool.write(layer, slots, key_THD[places], value_THD[places])
+            return within_tree(layer, query_TQD, key_THD, value_THD, scale, window)
 
-        ids_T = self._tensor([token for prompt in prompts for token in prompt])
-        positions_T = self._tensor([position for prompt in prompts for position in range(len(prompt))])
-        last_places = self._tensor([len(prompt) for prompt in prompts]).cumsum(0) - 1
-        return self._policy.head.forward(self._policy.hidden_states(ids_T, positions_T, attention)[last_places])
+        upload = self._policy.hardware.upload
+        hidden_TE = self._policy.hidden_states(upload(tree.ids_T), upload(tree.positions_T), attention)
+        return self._policy.head.forward(hidden_TE[upload(np.array([places[-1] for places in tree.places]))])
 
-    def decode(self, jobs: Sequence[Job]) -> Tensor:
-        live = {answer: job for job in jobs for answer in job.live}
-        self._answer_pool.free([self._answers.pop(answer) for answer in list(self._answers) if answer not in live])
-        slots, positions = [], []
-        prompt_readers: dict[Chain, list[int]] = {self._prompts[job]: [] for job in jobs}
-        answer_readers: dict[Chain, list[int]] = {}
-        for row, (answer, job) in enumerate(live.items()):
-            chain = self._answers.setdefault(answer, Chain(start=len(job.request.prompt)))
-            positions.append(chain.start + chain.length)
-            slots += self._answer_pool.extend(chain, 1)
-            prompt_readers[self._prompts[job]].append(row)
-            answer_readers[chain] = [row]
-        slots_S, positions_S = self._tensor(slots), self._tensor(positions)
-        readings = [
-            Reading(self._prompt_pool, prompt_readers, positions_S),
-            Reading(self._answer_pool, answer_readers, positions_S),
-        ]
+    def decode(self, jobs: Sequence[Job], ids_S: Tensor) -> Tensor:
+        teams = [(self._prompts[job], [self._answers[answer] for answer in job.live]) for job in jobs]
+        for _, answers in teams:
+            for chain in answers:
+                self._step.answers.extend(chain, 1)
+        return self._policy.head.forward(self._step.hidden_states(ids_S, teams))
 
-        def attention(
-            layer: int, query_QTD: Tensor, key_HTD: Tensor, value_HTD: Tensor, scale: float, window: int | None
-        ) -> Tensor:
-            self._answer_pool.write(layer, slots_S, key_HTD, value_HTD)
-            query_SHGD = query_QTD.transpose(0, 1).unflatten(1, (len(key_HTD), -1)).to(self._answer_pool.dtype) * scale
-            return paged_attention(readings, layer, query_SHGD, window).flatten(1, 2).to(value_HTD.dtype)
+    def keep_only(self, jobs: Sequence[Job]) -> None:
+        ended = self._answers.keys() - [answer for job in jobs for answer in job.live]
+        self._step.answers.free([self._answers.pop(answer) for answer in ended])
+        self._step.prompts.free([self._prompts.pop(job) for job in self._prompts.keys() - jobs])
 
-        ids_S = self._tensor([answer.ids[-1] for answer in live])
-        return self._policy.head.forward(self._policy.hidden_states(ids_S, positions_S, attention))
-
-    @torch.inference_mode()
-    def release(self, job: Job) -> None:
-        """Its answers' pages are freed with the others that have ended, at the next decode step."""
-        self._prompt_pool.free([self._prompts.pop(job)])
-
-    def _tensor(self, values: list[int]) -> Tensor:
-        return torch.tensor(values, device=self._policy.hardware.device)
+    def _place(self, pool: Pool, places: dict[Chain, Indices]) -> tuple[Pool, Tensor, Tensor]:
+        """Make room in each chain for the tokens at these places of the tree. Return their slots and places."""
+        for chain, each in places.items():
+            pool.extend(chain, len(each))
+        slots = np.concatenate([pool.slots(chain) for chain in places])
+        return (
+            pool,
+            self._policy.hardware.upload(slots),
+            self._policy.hardware.upload(np.concatenate([*places.values()])),
+        )

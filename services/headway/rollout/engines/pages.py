@@ -3,10 +3,14 @@
 Letters name dimensions: T tokens, N pages, H key heads, P a page's tokens, D a head's size.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from headway.policy.tree import Indices
 
 
 @dataclass(eq=False)
@@ -18,7 +22,37 @@ class Chain:
     pages: list[int] = field(default_factory=list)
 
 
-class PagePool:
+class Pool(ABC):
+    """A slot is a token's place in the pool, counted through all its pages."""
+
+    page_tokens: int
+
+    def room_for(self, tokens: int) -> int:
+        return tokens + -tokens % self.page_tokens
+
+    def extend(self, chain: Chain, tokens: int) -> None:
+        chain.length += tokens
+        while len(chain.pages) * self.page_tokens < chain.length:
+            chain.pages.append(self._take_page(chain))
+
+    def slots(self, chain: Chain) -> Indices:
+        firsts_N1 = np.array(chain.pages, np.int64)[:, None] * self.page_tokens
+        return (firsts_N1 + np.arange(self.page_tokens)).ravel()[: chain.length]
+
+    def last_slot(self, chain: Chain) -> int:
+        return chain.pages[-1] * self.page_tokens + (chain.length - 1) % self.page_tokens
+
+    @abstractmethod
+    def free(self, chains: list[Chain]) -> None: ...
+
+    @abstractmethod
+    def write(self, layer: int, slots_T: Tensor, key_THD: Tensor, value_THD: Tensor) -> None: ...
+
+    @abstractmethod
+    def _take_page(self, chain: Chain) -> int: ...
+
+
+class CompactPool(Pool):
     """The pages in use are always the first ones, so attention can read them all as one tensor, with no gather."""
 
     def __init__(self, page_tokens: int, dtype: torch.dtype) -> None:
@@ -28,17 +62,8 @@ class PagePool:
         """For each page in use, its chain and its place in that chain."""
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def extend(self, chain: Chain, tokens: int) -> list[int]:
-        """Make room for more tokens, and return their slots."""
-        size, before = self.page_tokens, chain.length
-        chain.length += tokens
-        while len(chain.pages) * size < chain.length:
-            self.owners.append((chain, len(chain.pages)))
-            chain.pages.append(len(self.owners) - 1)
-        return [chain.pages[token // size] * size + token % size for token in range(before, chain.length)]
-
     def free(self, chains: list[Chain]) -> None:
-        """Free the chains' pages, and move the last pages in use into the holes."""
+        """The last pages in use move into the holes."""
         freed = {page for chain in chains for page in chain.pages}
         used = len(self.owners) - len(freed)
         holes = [page for page in freed if page < used]
@@ -53,23 +78,27 @@ class PagePool:
             for tensor in tensors:
                 tensor.index_copy_(0, into, tensor.index_select(0, out_of))
 
-    def write(self, layer: int, slots_T: Tensor, key_HTD: Tensor, value_HTD: Tensor) -> None:
+    def write(self, layer: int, slots_T: Tensor, key_THD: Tensor, value_THD: Tensor) -> None:
         pages_T, offsets_T = slots_T // self.page_tokens, slots_T % self.page_tokens
-        for stored_NHPD, new_HTD in zip(self._with_room(layer, key_HTD), (key_HTD, value_HTD), strict=True):
-            stored_NHPD[pages_T, :, offsets_T] = new_HTD.transpose(0, 1).to(self.dtype)
+        for stored_NHPD, new_THD in zip(self._with_room(layer, key_THD), (key_THD, value_THD), strict=True):
+            stored_NHPD[pages_T, :, offsets_T] = new_THD.to(self.dtype)
 
     def read(self, layer: int) -> tuple[Tensor, Tensor]:
         keys_NHPD, values_NHPD = self._layers[layer]
         return keys_NHPD[: len(self.owners)], values_NHPD[: len(self.owners)]
 
-    def _with_room(self, layer: int, like_HTD: Tensor) -> tuple[Tensor, Tensor]:
+    def _take_page(self, chain: Chain) -> int:
+        self.owners.append((chain, len(chain.pages)))
+        return len(self.owners) - 1
+
+    def _with_room(self, layer: int, like_THD: Tensor) -> tuple[Tensor, Tensor]:
         old = self._layers.get(layer)
         if old is None or len(old[0]) < len(self.owners):
             # Zeros, because an unused slot still meets a weight of zero, and zero times NaN is NaN.
-            shape = (len(self.owners) * 3 // 2, like_HTD.shape[0], self.page_tokens, like_HTD.shape[2])
+            shape = (len(self.owners) * 3 // 2, like_THD.shape[1], self.page_tokens, like_THD.shape[2])
             self._layers[layer] = (
-                like_HTD.new_zeros(shape, dtype=self.dtype),
-                like_HTD.new_zeros(shape, dtype=self.dtype),
+                like_THD.new_zeros(shape, dtype=self.dtype),
+                like_THD.new_zeros(shape, dtype=self.dtype),
             )
             for grown, kept in zip(self._layers[layer], old or (), strict=False):
                 grown[: len(kept)] = kept

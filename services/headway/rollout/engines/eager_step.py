@@ -1,4 +1,4 @@
-"""Decode attention over page pools, in a fixed number of tensor operations whatever the batch holds.
+"""A decode step on torch's own kernels, in a fixed number of tensor operations whatever the batch holds.
 
 Each page is scored against the queries that read it, and the parts are merged by one softmax for each query. A prompt's
 page is read once for its whole group. Letters name dimensions: S sequences, N pages, R a page's readers, H key heads,
@@ -11,13 +11,45 @@ import torch
 from torch import Tensor
 
 from headway.policy.attention import attention_bias
-from headway.rollout.engines.pages import Chain, PagePool
+from headway.policy.head import LOG2_E
+from headway.policy.module import Policy
+from headway.rollout.engines.paged import Team
+from headway.rollout.engines.pages import Chain, CompactPool
+
+
+def cache_dtype(policy: Policy) -> torch.dtype:
+    """On a CPU, attention's small products gain nothing from bfloat16."""
+    return torch.float32 if policy.hardware.is_cpu and not policy.hardware.kernels else policy.hardware.dtype
+
+
+class EagerStep:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.prompts, self.answers = CompactPool(64, cache_dtype(policy)), CompactPool(32, cache_dtype(policy))
+
+    def hidden_states(self, ids_S: Tensor, teams: Sequence[Team]) -> Tensor:
+        rows = {chain: row for row, chain in enumerate(chain for _, answers in teams for chain in answers)}
+        lasts = [(self.answers.last_slot(chain), chain.start + chain.length - 1) for chain in rows]
+        slots_S, positions_S = torch.tensor(lasts, device=ids_S.device).T
+        readings = [
+            Reading(self.prompts, {prompt: [rows[each] for each in answers] for prompt, answers in teams}, positions_S),
+            Reading(self.answers, {chain: [row] for chain, row in rows.items()}, positions_S),
+        ]
+
+        def attention(
+            layer: int, query_SQD: Tensor, key_SHD: Tensor, value_SHD: Tensor, scale: float, window: int | None
+        ) -> Tensor:
+            self.answers.write(layer, slots_S, key_SHD, value_SHD)
+            query_SHGD = query_SQD.unflatten(1, (key_SHD.shape[1], -1)).to(self.answers.dtype) * (scale * LOG2_E)
+            return _attend(readings, layer, query_SHGD, window).flatten(1, 2).to(value_SHD.dtype)
+
+        return self._policy.hidden_states(ids_S, positions_S, attention)
 
 
 class Reading:
     """Which rows of this decode step read which pages of one pool."""
 
-    def __init__(self, pool: PagePool, readers: Mapping[Chain, Sequence[int]], positions_S: Tensor) -> None:
+    def __init__(self, pool: CompactPool, readers: Mapping[Chain, Sequence[int]], positions_S: Tensor) -> None:
         self.pool = pool
         device, size = positions_S.device, pool.page_tokens
         widest = max(map(len, readers.values()))
@@ -51,8 +83,8 @@ def _by_reader(per_page_NHR: Tensor) -> Tensor:
     return per_page_NHR.transpose(1, 2).flatten(0, 1)
 
 
-def paged_attention(readings: Sequence[Reading], layer: int, query_SHGD: Tensor, window: int | None) -> Tensor:
-    """The query is already scaled, and in the pools' dtype. The result has its shape, in float32."""
+def _attend(readings: Sequence[Reading], layer: int, query_SHGD: Tensor, window: int | None) -> Tensor:
+    """The query is already scaled, to base 2, and in the pools' dtype. The result has its shape, in float32."""
     all_scores = [reading.scores(layer, query_SHGD, window) for reading in readings]
     top_SHG = query_SHGD.new_full(query_SHGD.shape[:3], -torch.inf, dtype=torch.float32)
     for reading, scores in zip(readings, all_scores, strict=True):
@@ -61,7 +93,7 @@ def paged_attention(readings: Sequence[Reading], layer: int, query_SHGD: Tensor,
 
     total_SHG, attended_SHGD = torch.zeros_like(top_SHG), torch.zeros_like(query_SHGD, dtype=torch.float32)
     for reading, scores in zip(readings, all_scores, strict=True):
-        weights = scores.sub_(reading.spread(top_SHG)[..., None]).exp_()
+        weights = scores.sub_(reading.spread(top_SHG)[..., None]).exp2_()
         values_NHPD, rows = reading.pool.read(layer)[1], reading.rows_NR.flatten()
         parts = (weights.flatten(2, 3).to(values_NHPD.dtype) @ values_NHPD).unflatten(2, weights.shape[2:4])
         total_SHG.index_add_(0, rows, _by_reader(weights.sum(-1)))

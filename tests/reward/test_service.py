@@ -1,0 +1,40 @@
+import asyncio
+
+from headway.episodes.group import Episode, Group, Segment
+from headway.reward.service import Consumer
+from headway.runtime.exchange import Exchange
+from headway.wire.episodes_pb2 import Attempt, Ref
+
+
+def test_quick_groups_travel_together_and_neither_a_stuck_nor_a_lost_one_holds_them_up(redis_url):
+    stuck, lost = 20, 30
+
+    class Scorer:
+        async def score(self, group):
+            await asyncio.sleep(3600 if group.row["draw"] == stuck else 0)
+            return [group.row["draw"]]
+
+    async def score_all():
+        exchange, refs, fetches = Exchange(redis_url, "run"), [], []
+        await exchange.reset()
+        for draw in range(100):
+            ref = Ref(attempt=Attempt(draw=draw))
+            if draw != lost:
+                await exchange.store.put(ref, Group([Segment.given([1])], [Episode(0, True, [])], {"draw": draw}))
+            await exchange.generated.add(ref)
+        find, consumer = exchange.store.find, Consumer(exchange)
+        exchange.store.find = lambda wanted: fetches.append(wanted) or find(wanted)
+        tasks = [asyncio.create_task(consumer.work(Scorer())) for _ in range(2)]
+        while len(refs) < 99:
+            refs += [entry.ref for entry in await exchange.scored.take("controller", 100)]
+        left = await exchange.generated.check()
+        for task in tasks:
+            task.cancel()
+        return refs, left, len(fetches)
+
+    refs, left, fetches = asyncio.run(asyncio.wait_for(score_all(), 60))
+    assert {ref.attempt.draw: "lost" if ref.lost else ref.rewards[0] for ref in refs} == {
+        draw: "lost" if draw == lost else draw for draw in range(100) if draw != stuck
+    }
+    assert left == 1
+    assert fetches < 50
