@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-cluster lint generate
+.PHONY: install demo test test-cluster gpu lint generate
 
 install: .venv/.installed
 
@@ -19,6 +19,9 @@ test: install
 
 test-cluster: install
 	scripts/test-cluster.sh
+
+gpu: install
+	PYTHON=$(BIN)/python scripts/gpu.sh $(GSM8K)
 
 lint: install
 	$(BIN)/ruff check .

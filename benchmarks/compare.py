@@ -1,88 +1,108 @@
-"""Run TRL and then Headway on the same work, on the CPU, and print their answer tokens per second."""
+"""Run Headway and then TRL on the same work. Print the ratio, the share of the limit, and where the time went."""
 
 import argparse
-import json
-import os
-import subprocess
-import sys
+import math
+import multiprocessing
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, TypeVar
 
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, MODEL, WORKLOADS
+from benchmarks import limit
+from benchmarks.contestants import Timing, install_peer, time_headway, time_peer
+from benchmarks.standin_model import write_standin
+from benchmarks.trial import Trial
+from benchmarks.workloads import WORKLOADS, Workload
 
-HERE = Path(__file__).absolute().parent
-ENVIRONMENT = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
-
-
-class Timing(NamedTuple):
-    tokens: int
-    seconds: float
-
-    @property
-    def rate(self) -> float:
-        return self.tokens / self.seconds
-
-    def __str__(self) -> str:
-        return f"{self.rate:.1f} tokens/s ({self.tokens} in {self.seconds:.0f} s)"
+Result = TypeVar("Result")
+_SYNCHRONOUS = ("adaptiveAsync.minAsyncRatio=0", "adaptiveAsync.maxAsyncRatio=0")
 
 
-def call(*command: str | Path) -> None:
-    subprocess.run(command, cwd=HERE.parent, env=ENVIRONMENT, stdout=sys.stderr, check=True)
+def apart(function: Callable[..., Result], *arguments: Any) -> Result:
+    """In a process of its own, so that this one holds nothing of a GPU while a run is timed."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
-def install_peer() -> Path:
-    python = HERE / ".peer" / "bin" / "python"
-    call(sys.executable, "-m", "venv", HERE / ".peer")
-    call(python, "-m", "pip", "install", "--quiet", "torch==2.13.0", "trl==1.16.0")
-    return python
+def prepare(workload: Workload, options: argparse.Namespace, folder: Path) -> Trial:
+    trial = replace(workload.trial, steps=options.steps or workload.trial.steps)
+    if not trial.data:
+        workload.write_prompts(options.gsm8k, folder / "prompts.jsonl")
+        trial = replace(trial, data=str(folder / "prompts.jsonl"))
+    if workload.standin:
+        apart(write_standin, *workload.standin, options.tokenizer or trial.model, folder / "model")
+        trial = replace(trial, model=str(folder / "model"))
+    return trial
 
 
-def time_peer(python: Path, name: str, prompts: Path, steps: int) -> Timing:
-    result = prompts.with_name("peer.json")
-    call(python, "-m", "benchmarks.trl_peer", name, prompts, str(steps), result)
-    return Timing(**json.loads(result.read_text()))
+def outcome(timing: Timing, goal: float | None) -> str:
+    if goal is None:
+        return f"{timing.tokens / timing.seconds:,.1f} tokens/s ({timing.tokens:,} in {timing.seconds:.0f} s)"
+    verb = "reached" if timing.seconds_to(goal) else "had not reached"
+    return f"{verb} {goal} after {timing.seconds:.0f} s and {len(timing.steps)} steps"
 
 
-def time_headway(name: str, prompts: Path, steps: int) -> Timing:
-    """From the first lease to the end of the last step, so filling and draining the pipeline both count."""
-    workload, file, output = WORKLOADS[name], prompts.with_name("run.yaml"), prompts.with_name("run")
-    spec = {
-        "model": {"name": MODEL},
-        "data": {"train": str(prompts)},
-        "reward": {"functions": [{"python": f"{HERE / 'rewards.py'}:coin"}]},
-        "algorithm": {
-            "groupSize": GROUP_SIZE,
-            "promptsPerStep": workload.prompts_per_step,
-            "learningRate": LEARNING_RATE,
-        },
-        "sampling": {"maxTokens": workload.max_tokens},
-        "steps": steps,
-    }
-    run = {"apiVersion": "headway.dev/v1alpha1", "kind": "TrainingRun", "metadata": {"name": name}, "spec": spec}
-    file.write_text(json.dumps(run))
-    call(sys.executable, "-m", "headway", "run", file, "--output", output)
-    lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    return Timing(sum(line["answer_tokens"] for line in lines), lines[-1]["seconds"])
+def ratio(ours: Timing, peer: Timing, goal: float | None) -> str:
+    if goal is None:
+        return f"{ours.tokens / ours.seconds / (peer.tokens / peer.seconds):.2f}"
+    if not (seconds := ours.seconds_to(goal)):
+        return "none"
+    return f"{theirs / seconds:.2f}" if (theirs := peer.seconds_to(goal)) else f"over {peer.seconds / seconds:.2f}"
+
+
+def report_on_headway(label: str, trial: Trial, output: Path, settings: list[str]) -> Timing:
+    ours = time_headway(trial, output, settings)
+    speed = apart(limit.operations_per_second, trial.on_gpu)
+    share = limit.operations(trial, output, ours) / speed / ours.seconds
+    print(f"  {label:<12}{outcome(ours, trial.goal)}, after {ours.loading_seconds:.0f} s of loading")
+    print(f"    {'limit':<12}{share:.0%} of it, at {speed / 1e9:,.0f} GFLOP/s")
+    for service, spent in groupby(ours.activities.items(), lambda item: item[0][0]):
+        shares = {activity: seconds / ours.seconds for (_, activity), seconds in spent}
+        shares["wait"] = max(0, 1 - sum(shares.values()))
+        print(f"    {service:<12}" + ", ".join(f"{name} {each:.1%}" for name, each in shares.items()), flush=True)
+    return ours
+
+
+def compare(trial: Trial, options: argparse.Namespace, peer_python: Path | None, folder: Path) -> None:
+    ours = report_on_headway("Headway", trial, folder / "run", options.set)
+    if options.synchronous:
+        report_on_headway("synchronous", trial, folder / "synchronous", [*options.set, *_SYNCHRONOUS])
+    if peer_python:
+        steps = trial.steps if trial.goal else options.peer_steps
+        peer = time_peer(peer_python, replace(trial, steps=steps), folder, options.patience * ours.seconds)
+        print(f"  {'TRL':<12}{outcome(peer, trial.goal)}\n  {'ratio':<12}{ratio(ours, peer, trial.goal)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--gsm8k", type=Path, required=True, help="GSM8K's train.jsonl")
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--peer-steps", type=int, default=1, help="the peer is synchronous, so its steps are alike")
-    parser.add_argument("--peer-python", type=Path, help="a Python that has TRL; by default one is installed")
-    arguments = parser.parse_args()
+    add = parser.add_argument
+    add("workloads", nargs="+", choices=WORKLOADS)
+    add("--gsm8k", type=Path, help="GSM8K's train.jsonl, for every workload but sums")
+    add("--steps", type=int, help="by default, the workload's own number")
+    add("--seeds", type=int, nargs="+", default=[0])
+    add("--set", action="append", default=[], metavar="PATH=VALUE", help="as for headway run")
+    add("--synchronous", action="store_true", help="also time Headway at async ratio 0")
+    add("--tokenizer", help="a folder with SmolLM2's tokenizer, for stand-in models on a machine with no network")
+    add("--no-peer", action="store_true")
+    add("--peer-steps", type=int, default=1, help="the peer is synchronous, so its steps are alike")
+    add("--peer-python", type=Path, help="a Python that has TRL; by default one is installed")
+    add("--patience", type=float, default=math.inf, help="stop the peer after this many times Headway's time")
+    options = parser.parse_args()
+    if not (options.gsm8k and options.gsm8k.is_file()) and not all(
+        WORKLOADS[each].trial.data for each in options.workloads
+    ):
+        parser.error("these workloads need --gsm8k, with the path of GSM8K's train.jsonl")
 
-    python = arguments.peer_python.absolute() if arguments.peer_python else install_peer()
-    for name in arguments.workloads:
-        with tempfile.TemporaryDirectory() as folder:
-            prompts = Path(folder) / "prompts.jsonl"
-            WORKLOADS[name].write_prompts(arguments.gsm8k, prompts)
-            peer = time_peer(python, name, prompts, arguments.peer_steps)
-            ours = time_headway(name, prompts, arguments.steps)
-        print(f"{name}: Headway {ours}, TRL {peer}, ratio {ours.rate / peer.rate:.2f}", flush=True)
+    peer_python = None if options.no_peer else (options.peer_python or install_peer()).absolute()
+    for name in options.workloads:
+        for seed in options.seeds:
+            print(f"{name}, seed {seed}", flush=True)
+            with tempfile.TemporaryDirectory() as folder:
+                trial = replace(prepare(WORKLOADS[name], options, Path(folder)), seed=seed)
+                compare(trial, options, peer_python, Path(folder))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from functools import partial
 import torch
 from prometheus_client import REGISTRY
 
-from benchmarks.workloads import LEARNING_RATE, MODEL
+from benchmarks.trial import Trial
+from benchmarks.workloads import MODEL
 from headway.policy.hardware import Hardware
 from headway.policy.loading import load_policy
 from headway.policy.transfer import WeightClient, WeightServer
@@ -38,7 +39,7 @@ async def measure(name: str, folder: str) -> None:
     async with rpc.serving(tcp, add), rpc.serving(unix, add):
         for version in range(3):
             for weight in weights.values():  # Adam moves an entry by about its learning rate at most.
-                weight.add_(torch.randn_like(weight).sign(), alpha=LEARNING_RATE)
+                weight.add_(torch.randn_like(weight).sign(), alpha=Trial.learning_rate)
             flat = server.take_spare()
             flat.fill(weights)
             server.publish(flat, WeightVersion(version=version))
