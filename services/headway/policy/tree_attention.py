@@ -12,7 +12,7 @@ from headway.policy.attention import Attention, attention_bias
 from headway.policy.hardware import Hardware
 from headway.policy.tree import Tree
 
-_LEAST_BLOCK = {"cpu": 48, "cuda": 512}
+_LEAST_BLOCK = {"cpu": 96, "cuda": 512}
 CONTEXT_COPIES = 6
 """A block keeps a copy of its context, so it is made long enough for that to come to this many keys a token."""
 

@@ -10,7 +10,7 @@ from headway.policy.module import Policy
 from headway.policy.tree_attention import CONTEXT_COPIES
 from headway.trainer.samples import Sample
 
-_EFFICIENT_TOKENS = {"cpu": 3072, "cuda": 16384}
+_EFFICIENT_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
 @dataclass(frozen=True)
