@@ -4,16 +4,30 @@ Two processes that each run a thread for every core spend their time waiting at 
 the machine whenever one of them waits. So each locks a file while it computes, and takes its share among the lockers.
 """
 
+import asyncio
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
+Result = TypeVar("Result")
 _LOOK_EVERY_SECONDS = 0.02
+_THREAD = ThreadPoolExecutor(1, "compute")
+
+
+async def compute(work: Callable[..., Result], *arguments: Any) -> Result:
+    """Do it on the one thread of this process that may run torch's operations on the CPU, loading a model included.
+
+    Each thread that does gets its own OpenMP workers. With more workers than cores, even idle ones, libgomp puts
+    them to sleep after every operation, and a decode step takes over twice as long.
+    """
+    return await asyncio.get_running_loop().run_in_executor(_THREAD, work, *arguments)
 
 
 class CoreShare:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import sys
 
+from headway.policy.cores import compute
 from headway.rollout.engines import ENGINES
 from headway.rollout.replica import Replica
 from headway.runtime import rpc
@@ -17,7 +18,7 @@ async def serve(service: Service) -> None:
     spec = service.spec
     folder = service.model_folder or await asyncio.to_thread(fetch_model, spec.model)
     chat = await asyncio.to_thread(Chat, folder)
-    engine = await asyncio.to_thread(ENGINES[spec.rollout.engine], service, folder)
+    engine = await compute(ENGINES[spec.rollout.engine], service, folder)
     # The engine's thread must not stand still for long: neither for this one, nor for a search through torch's objects.
     sys.setswitchinterval(0.0005)
     gc.freeze()

@@ -1,10 +1,8 @@
 """The training loop: join, take a batch, step, publish, report, save."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -12,7 +10,7 @@ import numpy as np
 
 from headway.episodes.outcome import Outcome
 from headway.errors import RunFailedError
-from headway.policy.cores import CoreShare
+from headway.policy.cores import CoreShare, compute
 from headway.policy.transfer import WeightServer
 from headway.runtime.exchange import Exchange
 from headway.runtime.service import Service, StoppedError
@@ -42,8 +40,6 @@ class TrainingLoop:
         self._weights = weights
         self._store = Exchange(service.redis_url, service.run_id).store
         self._cores = CoreShare(service.cores_folder if state.learner.policy.hardware.is_cpu else None)
-        # Always the same thread, because each thread that computes gets its own pool of OpenMP workers.
-        self._thread = ThreadPoolExecutor(max_workers=1)
         self._joins = 0
         self._joins_without_a_step = 0
         self._joined = False
@@ -149,7 +145,7 @@ class TrainingLoop:
 
     async def _compute(self, activity: str, work: Callable[[], Result]) -> Result:
         with TIME.on(activity):
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+            return await compute(work)
 
     async def _wait_for(self, call: Coroutine[Any, Any, Result]) -> Result:
         """When a run's pods are all told to stop, the peer may be gone first, and the checkpoint must not wait."""

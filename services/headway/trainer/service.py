@@ -7,6 +7,7 @@ from grpc.aio import AioRpcError
 from redis import RedisError
 
 from headway.errors import RunFailedError
+from headway.policy.cores import compute
 from headway.policy.memory import Tenants
 from headway.policy.transfer import WeightServer
 from headway.runtime import rpc
@@ -27,9 +28,7 @@ async def serve(service: Service) -> None:
     base_model = service.model_folder or await service.unless_stopped(asyncio.to_thread(fetch_model, model))
     async with take_turn(service):
         if await asyncio.to_thread(has_work_left, service):
-            state = await asyncio.to_thread(
-                TrainerState, service.spec, service.output, base_model, Tenants.beside(service)
-            )
+            state = await compute(TrainerState, service.spec, service.output, base_model, Tenants.beside(service))
             await _train(service, state)
 
 
@@ -47,13 +46,13 @@ async def _train(service: Service, state: TrainerState) -> None:
         except (SupersededError, SaveFailedError):
             raise
         except RunFailedError as error:  # Neither this nor the next can leave an update half made.
-            await asyncio.to_thread(_conclude, service, state, "failed", str(error))
+            await compute(_conclude, service, state, "failed", str(error))
             raise
         except (RedisError, AioRpcError):
-            await asyncio.to_thread(state.save)
+            await compute(state.save)
             raise
     outcome = "succeeded" if loop.finished else "failed" if live.failure else "stopped"
-    await asyncio.to_thread(_conclude, service, state, outcome, live.failure if outcome == "failed" else None)
+    await compute(_conclude, service, state, outcome, live.failure if outcome == "failed" else None)
 
 
 def _conclude(service: Service, state: TrainerState, outcome: str, cause: str | None) -> None:

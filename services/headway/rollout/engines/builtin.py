@@ -12,7 +12,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from headway.policy.cores import CoreShare
+from headway.policy.cores import CoreShare, compute
 from headway.policy.hardware import Hardware
 from headway.policy.loading import hardware_for, load_policy
 from headway.policy.memory import Tenants, cache_bytes, stages_updates
@@ -46,7 +46,7 @@ class BuiltinEngine:
 
     async def run(self) -> None:
         try:
-            await asyncio.to_thread(self._work)
+            await compute(self._work)
         finally:
             self._closed = True
             self._orders.put(lambda: None)
