@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.contestants import Timing
 from benchmarks.trial import Trial
@@ -19,6 +20,7 @@ from headway.tasks.model_files import fetch_model
 
 def operations(trial: Trial, output: Path, timing: Timing) -> float:
     """Sampling is one pass, and training three, for the groups whose rewards differ."""
+    disable_progress_bar()  # type: ignore[no-untyped-call]
     folder = fetch_model(Model(name=trial.model))
     config, chat, data = AutoConfig.from_pretrained(folder), Chat(folder), Dataset(trial.data)
     with torch.device("meta"):

@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from pathlib import Path
 
 from benchmarks.trial import Trial
@@ -18,12 +19,13 @@ class Workload:
     """A trial with no data gets GSM8K's questions, each after this many worked examples."""
     standin: tuple[str, int] | None = None
     """A shape and a mean answer length. The trial's model then gives only the tokenizer."""
+    rows: int = 2000
 
     def write_prompts(self, gsm8k: Path, file: Path) -> None:
         rng = random.Random(0)
         problems = [json.loads(line) for line in gsm8k.read_bytes().splitlines()]
         with file.open("w", encoding="utf-8") as out:
-            for problem in rng.sample(problems, min(2000, len(problems))):
+            for problem in islice(cycle(rng.sample(problems, min(self.rows, len(problems)))), self.rows):
                 worked = "".join(
                     f"{each['question']}\n{each['answer']}\n\n" for each in rng.sample(problems, self.shots)
                 )
@@ -47,6 +49,7 @@ WORKLOADS = {
     "360m": Workload(replace(_CPU, model=MODEL.replace("135M", "360M"), prompts_per_step=2, max_tokens=32, steps=1)),
     "group-1": Workload(replace(_CPU, prompts_per_step=32, group_size=1, max_tokens=48, steps=1)),
     "group-64": Workload(replace(_CPU, prompts_per_step=1, group_size=64, max_tokens=48, steps=1)),
+    "million-rows": Workload(replace(_CPU, prompts_per_step=1, max_tokens=8, steps=1), rows=10**6),
     "long-prompts": Workload(replace(_CPU, prompts_per_step=1, max_tokens=64, steps=1), 21, ("4-layer", 10**6)),
     "long-answers": Workload(
         replace(_CPU, prompts_per_step=1, group_size=3, max_tokens=4000, steps=1), 0, ("4-layer", 10**6)

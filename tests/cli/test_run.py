@@ -33,6 +33,15 @@ LETTERS = """
 def coin(completions, **columns):
     return [sum(letter.isascii() and letter.isalpha() for letter in text) / 8 for text in completions]
 """
+NOTE_THREADS = """
+import pathlib, sys, threading
+
+if role := {"trainer", "rollout"}.intersection(sys.orig_argv):
+    import torch
+
+    note = lambda *_: pathlib.Path(__file__).with_name(f"{min(role)}.{threading.get_native_id()}").touch()
+    torch.nn.modules.module.register_module_forward_pre_hook(note)
+"""
 # Scores nothing once the run has reached the step in the file `hold_at`, so a test can act on a run that is under way.
 GATED = (
     COIN
@@ -49,6 +58,16 @@ def coin(**arguments):
     return free(**arguments)
 """
 )
+
+
+def test_each_service_runs_its_model_on_one_thread(tmp_path, tiny_model):
+    """A second one would slow every operation; see `cores.compute`."""
+    (hooks := tmp_path / "hooks").mkdir()
+    (hooks / "sitecustomize.py").write_text(NOTE_THREADS)
+    run = write_run(tmp_path, tiny_model(), steps=2)
+    result = headway("run", run, "--set=model.gpuKernels=false", cwd=tmp_path, env=os.environ | {"PYTHONPATH": hooks})
+    assert result.returncode == 0, result.stderr
+    assert sorted(path.stem for path in hooks.glob("*.[0-9]*")) == ["rollout", "trainer"]
 
 
 def test_a_model_learns_asynchronously_and_loads_in_transformers(tmp_path, tiny_model):

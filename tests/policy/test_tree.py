@@ -49,11 +49,12 @@ def one_sequence_at_a_time(tree, query, key, value, scale, window):
     [
         ((3, 1), 64, None, torch.float32, 1e-4),
         ((2, 2), 24, 9, torch.float32, 1e-4),
-        # The interpreter has no bfloat16.
-        ((4, 2), 128, 70, torch.bfloat16 if ON_GPU else torch.float16, 0.1 if ON_GPU else 0.02),
+        ((4, 2), 128, 70, torch.bfloat16, 0.1),
     ],
 )
 def test_attention_and_its_gradients_match_the_formula(hardware, heads, size, window, dtype, error):
+    if dtype == torch.bfloat16 and hardware.kernels and not ON_GPU:  # The interpreter has no bfloat16.
+        dtype, error = torch.float16, 0.02
     torch.manual_seed(0)
     tree = forest(size)
     *inputs, factors = (torch.randn(len(tree), heads[which], size).to(dtype).float() for which in (0, 1, 1, 0))

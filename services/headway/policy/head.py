@@ -27,6 +27,11 @@ class Scores(NamedTuple):
     entropy_K: Tensor
 
 
+def in_float32(logits: Tensor) -> Tensor:
+    """A copy to work in. Arithmetic between two formats would make one more, unseen."""
+    return logits.to(torch.float32, copy=True)
+
+
 def score_logits(logits_KV: Tensor, targets_K: Tensor, temperature: float) -> Scores:
     logprobs_KV = (logits_KV.float() / temperature).log_softmax(-1)
     # A model may rule a token out with a logit of minus infinity, and zero times that is NaN.
@@ -64,14 +69,14 @@ def chunked_head(
 def _summary(logits_UC: Tensor, sharpness: Tensor) -> Tensor:
     """For each row, to base 2: its highest logit, and the sums of its weights and weighted logits, relative to that."""
     top_U1 = logits_UC.amax(1, keepdim=True).float()
-    lowered_UC = (logits_UC - top_U1).mul_(sharpness)
+    lowered_UC = in_float32(logits_UC).sub_(top_U1).mul_(sharpness)
     weights_UC = lowered_UC.exp2()
     return torch.stack([top_U1.squeeze(1) * sharpness, weights_UC.sum(1), lowered_UC.mul_(weights_UC).sum(1)])
 
 
 def _pushed(logits: Tensor, sharpness: Tensor, log_total: Tensor, push: Tensor, slope: Tensor | None) -> Tensor:
     """The gradient by a logit, but for the pull on a sampled token."""
-    log2_probabilities = (logits.float() * sharpness).sub_(log_total)
+    log2_probabilities = in_float32(logits).mul_(sharpness).sub_(log_total)
     push = push if slope is None else push + slope * log2_probabilities
     return log2_probabilities.exp2_().mul_(-push)
 

@@ -1,7 +1,7 @@
 """Which decoder a model and a device get, and of what size."""
 
 from headway.policy.module import Policy
-from headway.rollout.engines.eager_step import EagerStep, cache_dtype
+from headway.rollout.engines.eager_step import EagerStep
 from headway.rollout.engines.job import Decoder
 from headway.rollout.engines.paged import PagedDecoder
 from headway.rollout.engines.plain import PlainDecoder
@@ -26,4 +26,4 @@ def tokens_that_fit(policy: Policy, cache_bytes: int) -> int:
     layers, (heads, size) = policy.model.config.get_text_config().num_hidden_layers, policy.key_shape
     # A cache that is not set aside at the start grows by copying, so it takes more than it holds.
     slack = 1 if policy.is_fast and policy.hardware.kernels else 1.5
-    return int(cache_bytes / (slack * 2 * layers * heads * size * cache_dtype(policy).itemsize))
+    return int(cache_bytes / (slack * 2 * layers * heads * size * policy.hardware.dtype.itemsize))

@@ -17,15 +17,10 @@ from headway.rollout.engines.paged import Team
 from headway.rollout.engines.pages import Chain, CompactPool
 
 
-def cache_dtype(policy: Policy) -> torch.dtype:
-    """On a CPU, attention's small products gain nothing from bfloat16."""
-    return torch.float32 if policy.hardware.is_cpu and not policy.hardware.kernels else policy.hardware.dtype
-
-
 class EagerStep:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self.prompts, self.answers = CompactPool(64, cache_dtype(policy)), CompactPool(32, cache_dtype(policy))
+        self.prompts, self.answers = CompactPool(64, policy.hardware.dtype), CompactPool(32, policy.hardware.dtype)
 
     def hidden_states(self, ids_S: Tensor, teams: Sequence[Team]) -> Tensor:
         rows = {chain: row for row, chain in enumerate(chain for _, answers in teams for chain in answers)}

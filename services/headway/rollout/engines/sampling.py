@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from headway.policy.hardware import Hardware
-from headway.policy.head import LOG2_E
+from headway.policy.head import LOG2_E, in_float32
 from headway.rollout.engines.job import Job
 
 _BLOCK = 128
@@ -65,7 +65,7 @@ def pick(logits_SV: Tensor, sharpness_S1: Tensor, uniforms_S2: Tensor, hardware:
 
 def _block_shares(logits_SNB: Tensor, sharpness_S1: Tensor) -> tuple[Tensor, Tensor]:
     top_S1 = logits_SNB.amax(2).amax(1, keepdim=True).float()
-    return top_S1, (logits_SNB - top_S1[..., None]).mul_(sharpness_S1[..., None]).exp2_().sum(2)
+    return top_S1, in_float32(logits_SNB).sub_(top_S1[..., None]).mul_(sharpness_S1[..., None]).exp2_().sum(2)
 
 
 def _invert(weights: Tensor, uniforms_S1: Tensor) -> Tensor:
