@@ -43,6 +43,17 @@ def test_logs_are_rebuilt_from_commits_alone_and_outlive_their_checkpoints(tmp_p
     assert checkpoints(second) == ["step-000002-owner-1", "step-000003-owner-1"]
 
 
+def test_a_local_checkpoint_is_written_once_and_is_as_readable_as_any_new_file(tmp_path):
+    storage, weights = claimed(tmp_path / "run"), tmp_path / "staged" / "weights"
+    weights.parent.mkdir()
+    weights.touch(0o600)
+    (tmp_path / "any").touch()
+    inode = weights.stat().st_ino
+    storage.commit(1, weights.parent, dict.fromkeys(LOGS, ""), 1)
+    found = (storage.folder / storage.head.checkpoints[0] / "weights").stat()
+    assert (found.st_ino, found.st_mode) == (inode, (tmp_path / "any").stat().st_mode)
+
+
 def test_a_superseded_owner_commits_nothing_and_deletes_nothing(tmp_path, commit):
     old = claimed(tmp_path / "run")
     commit(old, 1)

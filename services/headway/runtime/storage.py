@@ -7,6 +7,7 @@ A checkpoint or a log segment counts only once a commit names it.
 import json
 import re
 import secrets
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -102,11 +103,14 @@ class RunStorage:
             raise SupersededError
 
     def commit(self, step: int, staged: Path, log_lines: Mapping[str, str], keep: int) -> None:
-        """Make the staged checkpoint, and the log lines since the last commit, part of the run's history."""
+        """Add the staged files, which it may move, and the log lines since the last commit to the run's history."""
         owner = self.head.owner
         name = f"step-{step:06}-owner-{owner}"
         checkpoint, segment = f"checkpoints/{name}", f"history/logs/{name}"
-        self.upload(staged, checkpoint)
+        if self.folder:
+            shutil.copytree(staged, self.folder / checkpoint, copy_function=_move, dirs_exist_ok=True)
+        else:
+            self.upload(staged, checkpoint)
         for log in LOGS:
             self._store.put(f"{segment}/{log}", log_lines[log].encode())
         self._append(Record(owner, step, [*self.head.checkpoints, checkpoint][-keep:], segment))
@@ -205,6 +209,12 @@ class RunStorage:
     def _delete_under(self, prefix: str) -> None:
         for file in self.files_under(prefix):
             self._store.delete(f"{prefix}/{file.name}")
+
+
+def _move(source: str, target: str) -> None:
+    """safetensors makes files for their owner alone, but the pod that resumes may run as another user."""
+    Path(source).chmod(Path(source).parent.stat().st_mode & 0o666)
+    shutil.move(source, target)
 
 
 def encode_json(document: Mapping[str, Any]) -> bytes:

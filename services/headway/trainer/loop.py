@@ -127,7 +127,7 @@ class TrainingLoop:
 
         done = self._state.position.step
         traced = done + 1 in (self._service.spec.trainer.profile_steps or ())
-        with self._cores.busy(), tracing(self._state.storage, done + 1) if traced else nullcontext():
+        with tracing(self._state.storage, done + 1) if traced else nullcontext():
             return self._state.learner.step(groups, done, pace)
 
     async def _publish(self) -> None:
@@ -144,8 +144,12 @@ class TrainingLoop:
         return WeightVersion(run=self._service.run_id, incarnation=incarnation, version=self._state.position.step)
 
     async def _compute(self, activity: str, work: Callable[[], Result]) -> Result:
+        def on_our_share_of_the_cores() -> Result:
+            with self._cores.busy():
+                return work()
+
         with TIME.on(activity):
-            return await compute(work)
+            return await compute(on_our_share_of_the_cores)
 
     async def _wait_for(self, call: Coroutine[Any, Any, Result]) -> Result:
         """When a run's pods are all told to stop, the peer may be gone first, and the checkpoint must not wait."""
