@@ -20,7 +20,7 @@ from headway.tasks.model_files import fetch_model
 
 def operations(trial: Trial, output: Path, timing: Timing) -> float:
     """Sampling is one pass, and training three, for the groups whose rewards differ."""
-    disable_progress_bar()  # type: ignore[no-untyped-call]
+    disable_progress_bar()
     folder = fetch_model(Model(name=trial.model))
     config, chat, data = AutoConfig.from_pretrained(folder), Chat(folder), Dataset(trial.data)
     with torch.device("meta"):

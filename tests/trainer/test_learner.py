@@ -155,6 +155,22 @@ def test_with_unchanged_weights_the_ratio_is_one_at_any_temperature(tiny_model, 
     assert {weight.dtype for weight in learner.policy.parameters()} == {torch.float32}
 
 
+def test_large_attention_scores_lose_nothing_in_bfloat16(tmp_path):
+    """Qwen2's biases add thousands to every score. Here they lie in a dimension that does not rotate."""
+    model = plain_model(tiny.write_model(tmp_path, "qwen2", rope_parameters={"rope_theta": 1e12})).bfloat16().float()
+    for name, weight in model.named_parameters():
+        if "q_proj" in name or "k_proj" in name:
+            weight.data[7::8] = 64 if name.endswith("bias") else 0
+    model.save_pretrained(tmp_path)
+    hardware, job = Hardware.detect("bfloat16", gpu_kernels=False), job_for(random_ids(10, 0), max_tokens=40)
+    finish(scheduler_for(load_policy(tmp_path, hardware, hardware.dtype)), job)
+    for answer in job.answers:
+        expected = plain_logprobs(model, job.request.prompt, answer.ids)
+        assert (torch.tensor(answer.logprobs) - expected).abs().mean() < 0.05
+    learner = learner_for(policy_of(tmp_path, "bfloat16"), make_spec())
+    assert learner.step([scored_group(job.request.prompt, job.answers, [0, 1, 0, 1])], 0).metrics["logprob_gap"] < 0.05
+
+
 def test_a_sampler_that_disagrees_stops_the_run_but_a_stale_one_does_not(tiny_model):
     """Pitfall 2."""
     learner, batch = learner_for(policy_of(tiny_model()), make_spec()), simple_batch(tiny_model(), shift=lambda _: 0.5)

@@ -25,7 +25,8 @@ async def compute(work: Callable[..., Result], *arguments: Any) -> Result:
     """Do it on the one thread of this process that may run torch's operations on the CPU, loading a model included.
 
     Each thread that does gets its own OpenMP workers. With more workers than cores, even idle ones, libgomp puts
-    them to sleep after every operation, and a decode step takes over twice as long.
+    them to sleep after every operation, and a decode step takes over twice as long. An engine keeps the thread for as
+    long as it runs, so in its process later work goes through the engine.
     """
     return await asyncio.get_running_loop().run_in_executor(_THREAD, work, *arguments)
 

@@ -1,4 +1,4 @@
-"""The output head, a stretch of the vocabulary at a time, so that no distribution is ever held whole in float32.
+"""The output head, a stretch of the vocabulary at a time, so that only the logits are ever held whole.
 
 Episodes that begin alike share places, and each place is computed once. Letters name dimensions: K trained tokens,
 U the places that predict them, P the different pairs of a place and a token, E the hidden size, V the vocabulary,

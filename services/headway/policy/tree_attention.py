@@ -3,16 +3,14 @@
 Letters name dimensions: T tokens, Q query heads, H key heads, D a head's size, L a block's tokens, S those it sees.
 """
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
 from headway.policy.attention import Attention, attention_bias
 from headway.policy.hardware import Hardware
-from headway.policy.product_attention import product_attention
+from headway.policy.product_attention import masked_attention
 from headway.policy.tree import Tree
 
 _LEAST_BLOCK = {"cpu": 96, "cuda": 512}
@@ -55,11 +53,8 @@ class BlockAttention:
         keys, values = (
             _by_head(each.index_select(0, self._seen)).split(self._seen_counts, 2) for each in (key_THD, value_THD)
         )
-        attend: Any = scaled_dot_product_attention
-        if key_THD.is_cpu and key_THD.dtype == torch.bfloat16:
-            attend = product_attention
         attended = [
-            attend(*block, scale=scale).squeeze(0).transpose(0, 1)
+            masked_attention(*block, scale).squeeze(0).transpose(0, 1)
             for block in zip(queries, keys, values, self._masks[window], strict=True)
         ]
         return torch.unflatten(torch.cat(attended), 0, (-1, sharing)).transpose(1, 2).flatten(1, 2)

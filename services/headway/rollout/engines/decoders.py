@@ -24,6 +24,7 @@ def make_decoder(policy: Policy, cache_tokens: int) -> Decoder:
 
 def tokens_that_fit(policy: Policy, cache_bytes: int) -> int:
     layers, (heads, size) = policy.model.config.get_text_config().num_hidden_layers, policy.key_shape
-    # A cache that is not set aside at the start grows by copying, so it takes more than it holds.
-    slack = 1 if policy.is_fast and policy.hardware.kernels else 1.5
-    return int(cache_bytes / (slack * 2 * layers * heads * size * policy.hardware.dtype.itemsize))
+    itemsize, is_fixed = policy.hardware.dtype.itemsize, policy.is_fast and policy.hardware.kernels
+    # A cache that is not set aside at the start grows by copying, so it takes more than it holds. Its keys are wider.
+    pair_bytes = 2 * itemsize if is_fixed else 1.5 * (4 + itemsize)
+    return int(cache_bytes / (layers * heads * size * pair_bytes))

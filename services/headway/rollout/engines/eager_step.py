@@ -35,7 +35,7 @@ class EagerStep:
             layer: int, query_SQD: Tensor, key_SHD: Tensor, value_SHD: Tensor, scale: float, window: int | None
         ) -> Tensor:
             self.answers.write(layer, slots_S, key_SHD, value_SHD)
-            query_SHGD = query_SQD.unflatten(1, (key_SHD.shape[1], -1)).to(self.answers.dtype) * (scale * LOG2_E)
+            query_SHGD = query_SQD.unflatten(1, (key_SHD.shape[1], -1)).float() * (scale * LOG2_E)
             return _attend(readings, layer, query_SHGD, window).flatten(1, 2).to(value_SHD.dtype)
 
         return self._policy.hidden_states(ids_S, positions_S, attention)
@@ -65,7 +65,7 @@ class Reading:
             self._biases[window] = attention_bias(self._distance_NRP, window, torch.float32)[:, None, :, None]
         query_NHRGD = self.spread(query_SHGD)
         scores = query_NHRGD.flatten(2, 3) @ self.pool.read(layer)[0].transpose(2, 3)
-        return scores.view(*query_NHRGD.shape[:4], -1).float().add_(self._biases[window])
+        return scores.view(*query_NHRGD.shape[:4], -1).add_(self._biases[window])
 
     def spread(self, per_row_SH: Tensor) -> Tensor:
         """From [S, H, ...] to [N, H, R, ...]."""
@@ -79,14 +79,14 @@ def _by_reader(per_page_NHR: Tensor) -> Tensor:
 
 
 def _attend(readings: Sequence[Reading], layer: int, query_SHGD: Tensor, window: int | None) -> Tensor:
-    """The query is already scaled, to base 2, and in the pools' dtype. The result has its shape, in float32."""
+    """The query is in float32, and already scaled, to base 2. The result has its shape."""
     all_scores = [reading.scores(layer, query_SHGD, window) for reading in readings]
-    top_SHG = query_SHGD.new_full(query_SHGD.shape[:3], -torch.inf, dtype=torch.float32)
+    top_SHG = query_SHGD.new_full(query_SHGD.shape[:3], -torch.inf)
     for reading, scores in zip(readings, all_scores, strict=True):
         page_tops = _by_reader(scores.amax(-1))
         top_SHG.scatter_reduce_(0, reading.rows_NR.view(-1, 1, 1).expand_as(page_tops), page_tops, "amax")
 
-    total_SHG, attended_SHGD = torch.zeros_like(top_SHG), torch.zeros_like(query_SHGD, dtype=torch.float32)
+    total_SHG, attended_SHGD = torch.zeros_like(top_SHG), torch.zeros_like(query_SHGD)
     for reading, scores in zip(readings, all_scores, strict=True):
         weights = scores.sub_(reading.spread(top_SHG)[..., None]).exp2_()
         values_NHPD, rows = reading.pool.read(layer)[1], reading.rows_NR.flatten()

@@ -53,11 +53,14 @@ class Pool(ABC):
 
 
 class CompactPool(Pool):
-    """The pages in use are always the first ones, so attention can read them all as one tensor, with no gather."""
+    """The pages in use are always the first ones, so attention can read them all as one tensor, with no gather.
 
-    def __init__(self, page_tokens: int, dtype: torch.dtype) -> None:
+    Keys are in float32, and so their scores: bfloat16 would round those of some models by several units.
+    """
+
+    def __init__(self, page_tokens: int, value_dtype: torch.dtype) -> None:
         self.page_tokens = page_tokens
-        self.dtype = dtype
+        self._value_dtype = value_dtype
         self.owners: list[tuple[Chain, int]] = []
         """For each page in use, its chain and its place in that chain."""
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
@@ -81,7 +84,7 @@ class CompactPool(Pool):
     def write(self, layer: int, slots_T: Tensor, key_THD: Tensor, value_THD: Tensor) -> None:
         pages_T, offsets_T = slots_T // self.page_tokens, slots_T % self.page_tokens
         for stored_NHPD, new_THD in zip(self._with_room(layer, key_THD), (key_THD, value_THD), strict=True):
-            stored_NHPD[pages_T, :, offsets_T] = new_THD.to(self.dtype)
+            stored_NHPD[pages_T, :, offsets_T] = new_THD.to(stored_NHPD.dtype)
 
     def read(self, layer: int) -> tuple[Tensor, Tensor]:
         keys_NHPD, values_NHPD = self._layers[layer]
@@ -95,10 +98,10 @@ class CompactPool(Pool):
         old = self._layers.get(layer)
         if old is None or len(old[0]) < len(self.owners):
             # Zeros, because an unused slot still meets a weight of zero, and zero times NaN is NaN.
-            shape = (len(self.owners) * 3 // 2, like_THD.shape[1], self.page_tokens, like_THD.shape[2])
+            pages, (_, heads, size) = len(self.owners) * 3 // 2, like_THD.shape
             self._layers[layer] = (
-                like_THD.new_zeros(shape, dtype=self.dtype),
-                like_THD.new_zeros(shape, dtype=self.dtype),
+                like_THD.new_zeros(pages, heads, size, self.page_tokens, dtype=torch.float32).mT,  # As they are read.
+                like_THD.new_zeros(pages, heads, self.page_tokens, size, dtype=self._value_dtype),
             )
             for grown, kept in zip(self._layers[layer], old or (), strict=False):
                 grown[: len(kept)] = kept
