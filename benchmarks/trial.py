@@ -14,7 +14,7 @@ class Trial:
     group_size: int = 8
     reward: str = "benchmarks.rewards:coin"
     learning_rate: float = 1e-6
-    steps: int = 2
+    steps: int = 10
     seed: int = 0
     on_gpu: bool = False
     goal: float | None = None

@@ -46,11 +46,11 @@ WORKLOADS = {
     "gpu-fewshot": Workload(replace(_GPU, max_tokens=256), shots=5, standin=("0.6b", 64)),
     "gpu-1.7b": Workload(replace(_GPU, prompts_per_step=8, max_tokens=4000, steps=2), standin=("1.7b", 2000)),
     # Nothing is tuned on these.
-    "360m": Workload(replace(_CPU, model=MODEL.replace("135M", "360M"), prompts_per_step=2, max_tokens=32, steps=1)),
-    "group-1": Workload(replace(_CPU, prompts_per_step=32, group_size=1, max_tokens=48, steps=1)),
-    "group-64": Workload(replace(_CPU, prompts_per_step=1, group_size=64, max_tokens=48, steps=1)),
+    "360m": Workload(replace(_CPU, model=MODEL.replace("135M", "360M"), prompts_per_step=2, max_tokens=32, steps=4)),
+    "group-1": Workload(replace(_CPU, prompts_per_step=32, group_size=1, max_tokens=48, steps=4)),
+    "group-64": Workload(replace(_CPU, prompts_per_step=1, group_size=64, max_tokens=48, steps=4)),
     "million-rows": Workload(replace(_CPU, prompts_per_step=1, max_tokens=8, steps=1), rows=10**6),
-    "long-prompts": Workload(replace(_CPU, prompts_per_step=1, max_tokens=64, steps=1), 21, ("4-layer", 10**6)),
+    "long-prompts": Workload(replace(_CPU, prompts_per_step=1, max_tokens=64, steps=4), 21, ("4-layer", 10**6)),
     "long-answers": Workload(
         replace(_CPU, prompts_per_step=1, group_size=3, max_tokens=4000, steps=1), 0, ("4-layer", 10**6)
     ),
