@@ -6,7 +6,6 @@ Letters name dimensions: T tokens, Q query heads, H key heads, D a head's size, 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from headway.policy.attention import Attention, attention_bias
 from headway.policy.hardware import Hardware
@@ -16,6 +15,8 @@ from headway.policy.tree import Tree
 _LEAST_BLOCK = {"cpu": 96, "cuda": 512}
 CONTEXT_COPIES = 6
 """A block keeps a copy of its context, so it is made long enough for that to come to this many keys a token."""
+_KEYS_IN_STEPS_OF = 32
+"""oneDNN builds a kernel for each new shape, and CUDA's would copy a mask whose rows are not aligned."""
 
 
 def tree_attention(tree: Tree, hardware: Hardware) -> Attention:
@@ -33,7 +34,8 @@ class BlockAttention:
             context = tree.ancestors(start)
             stop = min(len(tree), start + max(_LEAST_BLOCK[hardware.device.type], len(context) // CONTEXT_COPIES))
             self._blocks.append(range(start, stop))
-            seen.append(np.concatenate([context, np.arange(start, stop)]))
+            filling = np.zeros(-(len(context) + stop - start) % _KEYS_IN_STEPS_OF, np.int64)
+            seen.append(np.concatenate([context, np.arange(start, stop), filling]))
             start = stop
         self._seen, self._seen_counts = hardware.upload(np.concatenate(seen)), [len(each) for each in seen]
         self._positions_T, self._ends_T = hardware.upload(np.stack([tree.positions_T, tree.ends_T]))
@@ -63,8 +65,8 @@ class BlockAttention:
         places_L1 = torch.arange(block.start * sharing, block.stop * sharing, device=seen_S.device)[:, None] // sharing
         distance_LS = self._positions_T[places_L1] - self._positions_T[seen_S]
         distance_LS.masked_fill_((places_L1 < seen_S) | (places_L1 >= self._ends_T[seen_S]), -1)
-        # CUDA's kernel would copy a mask whose rows are not aligned, and keep a copy for every layer.
-        return pad(attention_bias(distance_LS, window, dtype), (0, -len(seen_S) % 16))[:, : len(seen_S)]
+        distance_LS[:, 1:].masked_fill_(seen_S[1:] == 0, -1)  # Places rise, so a later zero is filling.
+        return attention_bias(distance_LS, window, dtype)
 
 
 def _by_head(per_token: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
 """The environment variables that a service starts with, locally and in a pod, unless the user sets them."""
 
+# By default glibc hands each large tensor back to the kernel, and the next one is faulted in again, page by page.
+_ONE_HEAP = ("mmap_max=0", f"trim_threshold={1 << 36}", "arena_max=1", "hugetlb=1")
+# A small piece that is cached keeps the freed tensors on either side of it from joining, so the heap would grow.
+_NO_SMALL_CACHES = ("tcache_count=0", "mxfast=0")
+
 DEFAULT_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "GRPC_VERBOSITY": "ERROR",
-    # By default glibc hands each large tensor back to the kernel, and the next one is faulted in again, page by page.
-    "GLIBC_TUNABLES": ":".join(
-        f"glibc.malloc.{setting}" for setting in ("mmap_max=0", f"trim_threshold={1 << 36}", "arena_max=1", "hugetlb=1")
-    ),
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _ONE_HEAP + _NO_SMALL_CACHES),
 }
