@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import os
+import secrets
 import sys
 import tempfile
 import time
@@ -23,6 +24,7 @@ from headway.rollout.replica import Replica
 from headway.runtime import rpc
 from headway.runtime.exchange import Exchange
 from headway.runtime.processes import ProcessGroup
+from headway.runtime.watchdog import Watchdog
 from headway.spec.models import Model
 from headway.tasks.chat import Chat
 from headway.tasks.model_files import fetch_model
@@ -33,6 +35,7 @@ from headway.wire.weights_pb2 import WeightVersion
 from headway.wire.weights_pb2_grpc import add_WeightsServicer_to_server
 
 WARM_UP_STEPS, SECONDS = 5, 15
+ACCESS = rpc.Access(secrets.token_hex())
 
 
 class FreeEngine:
@@ -77,6 +80,7 @@ async def train_for_nothing(link: Link, exchange: Exchange, server: WeightServer
         with suppress(ControllerAwayError):
             await link.join(JoinRequest(weights=held, weights_address=address))
             break
+        await asyncio.sleep(0.1)
     while held.version <= WARM_UP_STEPS or time.monotonic() - began < SECONDS:
         if batch := await link.next_batch(held):
             answers += sum(len(group.episodes) for group in await exchange.store.get(batch.refs))
@@ -91,12 +95,14 @@ async def measure(folder: Path, tokens: int, chat: Chat) -> float:
     exchange = Exchange(f"unix://{folder}/redis", "run")
     server, address = WeightServer({"only": torch.zeros(1)}, "float32"), f"unix:{folder}/trainer"
     async with (
-        rpc.serving(address, partial(add_WeightsServicer_to_server, server)),
-        rpc.channel(f"unix:{folder}/controller") as channel,
+        rpc.serving(address, ACCESS, partial(add_WeightsServicer_to_server, server)),
+        rpc.channel(f"unix:{folder}/controller", ACCESS) as channel,
     ):
-        generating = asyncio.create_task(Replica(FreeEngine(tokens), chat, exchange).attach(channel))
+        generating = asyncio.create_task(
+            Replica(FreeEngine(tokens), chat, exchange, ACCESS, Watchdog(60)).attach(channel)
+        )
         try:
-            return await train_for_nothing(Link(channel), exchange, server, address)
+            return await train_for_nothing(Link(channel, ACCESS), exchange, server, address)
         finally:
             generating.cancel()
 
@@ -118,7 +124,8 @@ def main(prompts: int, group_size: int, tokens: int, tokenize: bool) -> None:
         socket = ["--port", "0", "--unixsocket", f"{folder}/redis", "--save", "", "--logfile", os.devnull]
         group.start([get_binary_path(), *socket])
         for role in ("controller", "reward"):
-            group.start([sys.executable, "-m", "headway", "service", role, *(f"--{k}={v}" for k, v in options.items())])
+            command = [sys.executable, "-m", "headway", "service", role, *(f"--{k}={v}" for k, v in options.items())]
+            group.start(command, env=os.environ | {"HEADWAY_SECRET": ACCESS.secret})
         rate = asyncio.run(measure(Path(folder), tokens, chat))
     print(f"{rate:,.0f} answers/s, with {prompts} groups of {group_size} a step and {tokens} tokens in each answer")
 

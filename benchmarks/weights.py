@@ -1,6 +1,7 @@
 """What one weight update costs, by each route: python -m benchmarks.weights [MODEL]"""
 
 import asyncio
+import secrets
 import socket
 import sys
 import tempfile
@@ -35,15 +36,20 @@ async def measure(name: str, folder: str) -> None:
     whole, server = sum(each.nbytes for each in engine.values()), WeightServer(weights, "bfloat16")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         tcp, unix = f"127.0.0.1:{probe.getsockname()[1]}", f"unix:{folder}/weights"
-    add, following = partial(add_WeightsServicer_to_server, server), WeightClient()
-    async with rpc.serving(tcp, add), rpc.serving(unix, add):
+    access = rpc.Access(secrets.token_hex())
+    add, following = partial(add_WeightsServicer_to_server, server), WeightClient(access)
+    async with rpc.serving(tcp, access, add), rpc.serving(unix, access, add):
         for version in range(3):
             for weight in weights.values():  # Adam moves an entry by about its learning rate at most.
                 weight.add_(torch.randn_like(weight).sign(), alpha=Trial.learning_rate)
             flat = server.take_spare()
             flat.fill(weights)
             server.publish(flat, WeightVersion(version=version))
-            routes = {"whole": (WeightClient(), tcp), "difference": (following, tcp), "shared": (WeightClient(), unix)}
+            routes = {
+                "whole": (WeightClient(access), tcp),
+                "difference": (following, tcp),
+                "shared": (WeightClient(access), unix),
+            }
             for route, (client, address) in routes.items():
                 began, before = time.monotonic(), sent_bytes()
                 async with client.newest(address) as fetched:

@@ -56,6 +56,13 @@ class Api:
     async def create(self, body: Json) -> Json:
         return await self._call("POST", _path(body["kind"], body["metadata"]["namespace"]), body)
 
+    async def create_if_absent(self, body: Json) -> None:
+        try:
+            await self.create(body)
+        except RefusedError as error:
+            if error.code != 409:
+                raise
+
     async def delete(self, kind: str, namespace: str, name: str, **preconditions: str) -> None:
         """An object that is gone, or no longer meets the preconditions, is left at that."""
         options = {"propagationPolicy": "Background", "preconditions": preconditions}

@@ -48,6 +48,10 @@ class Applier:
                 await self._api.delete(kind, self._run.namespace, name, uid=live.uid)
                 self._objects.pop((kind, name), None)
 
+    def doubt_the_secret(self) -> None:
+        """The operator may not read Secrets, so it learns that one is gone only from a pod that cannot start."""
+        self._applied = {key: value for key, value in self._applied.items() if key[0] != "Secret"}
+
     def exists(self, body: Json) -> bool:
         return (body["kind"], body["metadata"]["name"]) in self._objects
 
@@ -56,11 +60,15 @@ class Applier:
         if live and live.size:  # A claim grows by hand. Asking for the old size would get the whole apply refused.
             body = merge(body, {"spec": {"resources": {"requests": {"storage": live.size}}}})
         sent = digest(body)
-        if live and self._applied.get(key) == (sent, live.content):
+        if key in self._applied if key[0] == "Secret" else live and self._applied.get(key) == (sent, live.content):
             return None
         if (refused := self._refused.get(key)) and refused[0] == sent and time.monotonic() < refused[1]:
             return refused[2]
         try:
+            if key[0] == "Secret":
+                await self._api.create_if_absent(body)
+                self._applied[key] = sent, b""
+                return None
             if not live:
                 await self._check_free(key)
             answer = await self._api.apply(body)

@@ -53,6 +53,7 @@ def _started(status: Status, seen: Seen, image: str) -> Status:
         completion_time=None,
         failure=None,
         last_restart=None,
+        notice=None,
     )
 
 
@@ -91,7 +92,8 @@ def _with_progress(status: Status, seen: Seen) -> Status:
     checkpoint = (
         LastCheckpoint(step=progress.checkpoint_step, path=progress.checkpoint) if progress.checkpoint else None
     )
-    return _changed(status, step=progress.step, last_checkpoint=checkpoint, **figures)
+    notice = progress.notice or status.notice
+    return _changed(status, step=progress.step, last_checkpoint=checkpoint, notice=notice, **figures)
 
 
 def _failed(status: Status, problem: Problem, seen: Seen, spec_digest: str) -> Status:

@@ -12,12 +12,12 @@ from headway_operator.names import GRPC_PORT
 log = logging.getLogger(__name__)
 
 
-async def sync(address: str, settings: Settings) -> Progress | None:
+async def sync(address: str, settings: Settings, access: rpc.Access) -> Progress | None:
     """None if the service does not answer, as while it loads."""
     host = f"[{address}]" if ":" in address else address
     try:
-        async with rpc.channel(f"{host}:{GRPC_PORT}") as channel:
-            progress: Progress = await LiveStub(channel).Sync(settings, timeout=5)
+        async with rpc.channel(f"{host}:{GRPC_PORT}", access) as channel:
+            progress: Progress = await LiveStub(channel).Sync(settings, timeout=5, metadata=access.metadata)
     except grpc.aio.AioRpcError as error:
         log.debug("no answer from %s: %s", address, error.code())
         return None

@@ -9,9 +9,11 @@ from kubernetes.aio import client, config
 from prometheus_client import REGISTRY
 
 from headway.runtime.health import health_server
+from headway.runtime.redaction import log_without_secrets
 from headway_operator.api import Api
 from headway_operator.cache import Cache
 from headway_operator.handlers import registry_for, watch_settings
+from headway_operator.keys import operator_key
 from headway_operator.metrics import Fleet
 from headway_operator.names import RunRef
 from headway_operator.reconcile import Context, Reconciler
@@ -22,7 +24,7 @@ _TURNS = 8
 
 
 async def operate(image: str, callers: Callers, watched_namespace: str | None, http: str, sweep_seconds: float) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    log_without_secrets()
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)
     os.environ.setdefault("USER", "headway")  # kopf asks for the user's name, which the passwd file need not have.
     if "KUBERNETES_SERVICE_HOST" in os.environ:
@@ -34,14 +36,15 @@ async def operate(image: str, callers: Callers, watched_namespace: str | None, h
     # As kopf does. Looking for a proxy and a .netrc costs each request two trips to a thread.
     configuration.client_session_kwargs = {"trust_env": False}
     async with client.ApiClient(configuration) as connection:
-        cache = Cache()
-        context = Context(Api(connection), cache, image, callers, asyncio.Semaphore(_TURNS))
-        sweeper = Sweeper(context.api, cache, watched_namespace, sweep_seconds)
+        api, cache = Api(connection), Cache()
+        sweeper = Sweeper(api, cache, watched_namespace, sweep_seconds)
         REGISTRY.register(Fleet(cache))
         async with health_server(http, sweeper.has_swept.is_set, sweeper.is_alive), asyncio.TaskGroup() as tasks:
             sweeping = tasks.create_task(sweeper.run())
             # Until then a run's pods would look missing, and the CRD, which kopf looks for only once, may be.
             await sweeper.has_swept.wait()
+            key = await operator_key(api, watched_namespace or callers.operator)
+            context = Context(api, cache, image, callers, key, asyncio.Semaphore(_TURNS))
             following = tasks.create_task(_follow_runs(context))
             await kopf.operator(
                 registry=registry_for(cache),

@@ -24,9 +24,10 @@ KINDS = {
     "Deployment": ("apps/v1", "deployments"),
     "Pod": ("v1", "pods"),
     "Event": ("v1", "events"),
+    "Secret": ("v1", "secrets"),
 }
 RUN_TYPE = {"apiVersion": KINDS["TrainingRun"][0], "kind": "TrainingRun"}
-WATCHED = tuple(kind for kind in KINDS if kind != "Event")
+WATCHED = tuple(kind for kind in KINDS if kind not in ("Event", "Secret"))
 
 _LONGEST_STEM = 36
 """With `-controller` and a ReplicaSet's and a pod's suffixes, that makes 63 at most."""
@@ -49,6 +50,9 @@ class RunRef:
         if stem != self.name or len(stem) > _LONGEST_STEM:
             stem = f"{stem[: _LONGEST_STEM - 9]}-{hashlib.sha256(self.name.encode()).hexdigest()[:8]}"
         return f"{stem}-{suffix}"
+
+    def host(self, role: str) -> str:
+        return f"{self.child(role)}.{self.namespace}.svc"
 
     @property
     def claim(self) -> str:

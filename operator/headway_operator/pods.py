@@ -1,11 +1,14 @@
 """The pod template of each role."""
 
+import math
 from functools import reduce
 
 from headway.runtime.environment import DEFAULT_ENVIRONMENT
+from headway.runtime.rpc import AUTHORITY, CERTIFICATE, KEY
 from headway.spec.cluster import Pods, Resources
 from headway.spec.models import Spec
 from headway_operator.digests import digest, without_defaults
+from headway_operator.keys import SECRET
 from headway_operator.merge import merge
 from headway_operator.names import ATTEMPT, CONTAINER, GROUP, GRPC_PORT, HTTP_PORT, REDIS_PORT, Json, RunRef
 
@@ -13,6 +16,7 @@ _USER = 10001
 _SMALL = Resources(requests={"cpu": "100m", "memory": "256Mi"})
 _SECONDS_TO_SAVE = 900
 _LIVE = ("steps", "adaptiveAsync")
+_PROBE_SECONDS = 5
 
 
 def service_settings(spec: Spec) -> Json:
@@ -21,9 +25,22 @@ def service_settings(spec: Spec) -> Json:
     So are defaults: a run keeps its image through an upgrade, and that image would refuse a setting that is new.
     """
     whole = ("model", "data", "steps", "seed", "stall_seconds", "algorithm", "sampling", "adaptive_async", "checkpoint")
-    read: Json = dict.fromkeys(whole, True) | {"reward": {"functions", "timeout_seconds"}, "rollout": {"engine"}}
-    read["trainer"] = {"profile_steps"}
-    return without_defaults(spec, include=read)
+    read: Json = dict.fromkeys(whole, True) | {"rollout": {"engine"}, "trainer": {"profile_steps"}}
+    read["reward"] = {"functions", "timeout_seconds", "max_error_share"}
+    return without_defaults(spec, include=read) | ({"startFrom": _origin(spec)[1]} if spec.start_from else {})
+
+
+def _origin(spec: Spec) -> tuple[Json | None, str | None]:
+    """What the trainer must mount to reach `startFrom`, and the place as it then sees it."""
+    scheme, _, place = (spec.start_from or "").partition("://")
+    if scheme != "pvc":
+        return None, spec.start_from
+    claim, _, folder = place.partition("/")
+    if claim == spec.storage.claim_name:  # A pod may not name one claim twice.
+        return None, f"/storage/{folder}"
+    return _mount(
+        "origin", "/origin", persistentVolumeClaim={"claimName": claim, "readOnly": True}
+    ), f"/origin/{folder}"
 
 
 def run_folder(name: str, url: str | None) -> str:
@@ -35,16 +52,18 @@ def claim_of(run: RunRef, spec: Spec) -> str | None:
     return None if spec.storage.url else spec.storage.claim_name or run.claim
 
 
-def pod_template(run: RunRef, spec: Spec, role: str, image: str, attempt: int) -> Json:
+def pod_template(run: RunRef, spec: Spec, role: str, image: str, attempt: int, secret: str) -> Json:
     settings: Pods = getattr(spec, role)
     return _joined(
         restricted_pod(image),
         _container(resources=(settings.resources or _SMALL).model_dump(exclude_none=True)),
-        _redis() if role == "redis" else _service(run, spec, role, attempt),
+        _keys(secret, spec, role),
+        _redis(spec) if role == "redis" else _service(run, spec, role, attempt),
         _model_loader(spec, settings.resources or Resources()) if role in ("trainer", "rollout") else None,
         _files(spec.files.config_maps) if spec.files and role in ("controller", "reward") else None,
         {"spec": {"terminationGracePeriodSeconds": _SECONDS_TO_SAVE}} if role == "trainer" else None,
         storage_mount(claim) if role == "trainer" and (claim := claim_of(run, spec)) else None,
+        _origin(spec)[0] if role == "trainer" else None,
         spec.pod_template,
         settings.pod_template,
         {"metadata": {"labels": run.labels(role) | {ATTEMPT: str(attempt)}}},
@@ -85,17 +104,44 @@ def storage_mount(claim: str) -> Json:
     return _mount("storage", "/storage", persistentVolumeClaim={"claimName": claim})
 
 
-def _redis() -> Json:
+def _keys(secret: str, spec: Spec, role: str) -> Json:
+    variable = {"name": "HEADWAY_SECRET", "valueFrom": {"secretKeyRef": {"name": secret, "key": SECRET}}}
+    if not spec.tls:
+        return _container(env=[variable])
+    # Only servers get the private key, and so no pod that runs a user's rewards.
+    names = [AUTHORITY] if role in ("rollout", "reward") else [AUTHORITY, CERTIFICATE, KEY]
+    files = {"secretName": secret, "items": [{"key": name, "path": name} for name in names]}
+    return _joined(_container(env=[variable, *_variables(HEADWAY_TLS="/tls")]), _mount("tls", "/tls", secret=files))
+
+
+def _probes(spec: Spec) -> Json:
+    def probe(path: str, period: int, **rest: int) -> Json:
+        return {"httpGet": {"path": path, "port": HTTP_PORT}, "periodSeconds": period, **rest}
+
+    failures = math.ceil(spec.silence_seconds / _PROBE_SECONDS)
+    # A service that gives no answer cannot save either, so it gets no time for that.
+    liveness = {"timeoutSeconds": _PROBE_SECONDS, "failureThreshold": failures, "terminationGracePeriodSeconds": 1}
+    return {
+        "startupProbe": probe("/healthz", 1, failureThreshold=300),
+        "readinessProbe": probe("/readyz", 2, timeoutSeconds=10),
+        "livenessProbe": probe("/healthz", _PROBE_SECONDS, **liveness),
+    }
+
+
+def _redis(spec: Spec) -> Json:
+    # With no limit, this is the node's memory.
+    memory = {"name": "HEADWAY_MEMORY", "valueFrom": {"resourceFieldRef": {"resource": "limits.memory"}}}
     return _container(
         command=["headway", "redis", str(REDIS_PORT)],
+        env=[*_variables(HEADWAY_HTTP=f":{HTTP_PORT}"), memory],
         ports=[{"name": "redis", "containerPort": REDIS_PORT}],
-        readinessProbe={"tcpSocket": {"port": "redis"}, "periodSeconds": 2},
+        **_probes(spec),
     )
 
 
 def _service(run: RunRef, spec: Spec, role: str, attempt: int) -> Json:
     def address(other: str, port: int) -> str:
-        return f"{run.child(other)}.{run.namespace}.svc:{port}"
+        return f"{run.host(other)}:{port}"
 
     variables = _variables(
         **DEFAULT_ENVIRONMENT,
@@ -110,18 +156,17 @@ def _service(run: RunRef, spec: Spec, role: str, attempt: int) -> Json:
     )
     if secret := spec.redis.url_secret:
         variables.append({"name": "HEADWAY_REDIS", "valueFrom": {"secretKeyRef": secret.model_dump()}})
+    elif spec.redis.url:
+        variables += _variables(HEADWAY_REDIS=spec.redis.url)
     else:
-        variables += _variables(HEADWAY_REDIS=spec.redis.url or f"redis://{address('redis', REDIS_PORT)}")
+        place = f":$(HEADWAY_SECRET)@{address('redis', REDIS_PORT)}"
+        url = f"rediss://{place}?ssl_ca_certs=/tls/{AUTHORITY}" if spec.tls else f"redis://{place}"
+        variables.append({"name": "HEADWAY_REDIS", "value": url})
     container = _container(
         command=["headway", "service", role],
         env=variables,
         ports=[{"name": "metrics", "containerPort": HTTP_PORT}],
-        readinessProbe={"httpGet": {"path": "/readyz", "port": "metrics"}, "periodSeconds": 2, "timeoutSeconds": 10},
-        livenessProbe={
-            "httpGet": {"path": "/healthz", "port": "metrics"},
-            "timeoutSeconds": 10,
-            "failureThreshold": 30,
-        },
+        **_probes(spec),
     )
     # Services read their settings once, so a change to any but the live ones must make new pods.
     read_once = {key: value for key, value in service_settings(spec).items() if key not in _LIVE}

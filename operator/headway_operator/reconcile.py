@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from headway.errors import BadInputError
@@ -15,6 +15,7 @@ from headway_operator.api import Api, ApiAwayError, RefusedError
 from headway_operator.apply import Applier
 from headway_operator.cache import Cache
 from headway_operator.decide import decide, refuse
+from headway_operator.keys import RunKeys
 from headway_operator.metrics import ERRORS
 from headway_operator.names import RUN_TYPE, Json, RunRef
 from headway_operator.observe import Pod, Problem
@@ -37,6 +38,7 @@ class Context:
     cache: Cache
     default_image: str
     callers: Callers
+    key: bytes = field(repr=False)
     turns: asyncio.Semaphore
     """Bounds the requests in flight. Runs take turns in order, and none holds its turn while it waits for a pod."""
 
@@ -49,6 +51,7 @@ class Reconciler:
         self._applier = Applier(context.api, context.cache, run)
         self._rendered: tuple[object, list[Json]] = None, []
         self._tally = Tally()
+        self._keys = RunKeys.of(context.key, run)
 
     async def follow(self) -> None:
         """Until the run is deleted. Its objects then go by their owner references, with or without the operator."""
@@ -86,6 +89,8 @@ class Reconciler:
             status = decide(self._run, spec, before, seen, self._context.default_image)
             # First, because pods carry the attempt's number, and are the only other witness of how it ended.
             await self._publish(before, status)
+            if any(pod.problem and self._keys.name in pod.problem.message for pod in seen.pods):
+                self._applier.doubt_the_secret()
             if status.is_active:
                 await self._act(body, spec, status)
         if not status.is_active:
@@ -138,13 +143,17 @@ class Reconciler:
             failure=status.failure.cause if status.failure else "",
         )
         addresses = {pod.role: pod.address for pod in current_pods(status, self._family.pods) if pod.address}
-        calls = {role: link.sync(addresses[role], settings) for role in ("controller", "trainer") if role in addresses}
+        access = self._keys.access(spec.tls)
+        called = [role for role in ("controller", "trainer") if role in addresses]
+        calls = {role: link.sync(addresses[role], settings, access) for role in called}
         return dict(zip(calls, await asyncio.gather(*calls.values()), strict=True)).get("trainer")
 
     async def _act(self, body: Json, spec: Spec, status: Status) -> None:
         key = body["metadata"]["generation"], status.image, status.attempt
         if key != self._rendered[0]:
-            objects = render(self._run, spec, status.image or "", status.attempt or 0, self._context.callers)
+            objects = render(
+                self._run, spec, status.image or "", status.attempt or 0, self._context.callers, self._keys
+            )
             self._rendered = key, objects
         wanted = self._rendered[1]
         if not status.is_active or earlier_trainer(status, self._family.pods):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import yaml
 
 from headway.spec.models import Spec
+from headway_operator.keys import RunKeys
 from headway_operator.names import GRPC_PORT, HTTP_PORT, KINDS, READER, REDIS_PORT, ROLES, RUN_TYPE, Json, RunRef
 from headway_operator.pods import pod_template, service_settings
 from headway_operator.reader import reader_essentials
@@ -27,16 +28,20 @@ def replicas_of(spec: Spec) -> dict[str, int]:
     return {role: getattr(getattr(spec, role), "replicas", 1) for role in ROLES if role != "redis" or not own_redis}
 
 
-def render(run: RunRef, spec: Spec, image: str, attempt: int, callers: Callers) -> list[Json]:
+def render(run: RunRef, spec: Spec, image: str, attempt: int, callers: Callers, keys: RunKeys) -> list[Json]:
     """In the order to apply them: what pods need comes before any pod."""
     replicas = replicas_of(spec)
     ports = {"controller": GRPC_PORT, "trainer": GRPC_PORT, "redis": REDIS_PORT}
     return [
         *([_claim(run, spec, image)] if spec.storage.needs_a_claim else []),
+        _object(run, "Secret", keys.name, immutable=True, stringData=keys.content),
         _run_file(run, spec),
         _network_policy(run, callers),
         *(_service(run, role, port) for role, port in ports.items() if role in replicas),
-        *(_deployment(run, role, n, pod_template(run, spec, role, image, attempt)) for role, n in replicas.items()),
+        *(
+            _deployment(run, role, count, pod_template(run, spec, role, image, attempt, keys.name))
+            for role, count in replicas.items()
+        ),
     ]
 
 

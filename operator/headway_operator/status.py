@@ -73,6 +73,8 @@ class Status(_Block):
     """What the run would resume from."""
     last_restart: str | None = None
     """The container that died last, and why."""
+    notice: str | None = None
+    """The trainer's last warning, such as that it has skipped a damaged checkpoint."""
     failure: Failure | None = None
     """Why the run failed."""
     claim_name: str | None = None

@@ -29,6 +29,8 @@ def story(before: Status, after: Status) -> Iterator[Event]:
         yield Event("Warning", ready.reason, ready.message)
     if after.last_restart and after.last_restart != before.last_restart and after.is_active:
         yield Event("Warning", "Restarted", after.last_restart)
+    if after.notice and after.notice != before.notice:
+        yield Event("Warning", "Notice", after.notice)
     if _saved(after) > _saved(before):
         yield Event("Normal", "Checkpointed", f"Step {_saved(after)} is saved")
 

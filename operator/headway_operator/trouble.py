@@ -56,7 +56,7 @@ def failure(spec: Spec, status: Status, seen: Seen, waiting: Problem | None) -> 
 
 def _said_by_a_service(status: Status, seen: Seen) -> Problem | None:
     for pod in current_pods(status, seen.pods):
-        if pod.exit and pod.exit.status == RunFailedError.exit_status and pod.role in ("trainer", "controller"):
+        if pod.exit and pod.exit.status == RunFailedError.exit_status and pod.role != "redis":
             return Problem("RunFailed", pod.exit.words.cause)
         # Once the input has served for a step, it is more likely that a hub or a server is away for a moment.
         if pod.exit and pod.exit.status == BadInputError.exit_status and not status.step:

@@ -1,10 +1,20 @@
-"""The two kinds of error that end a run. Any other is taken for a fault of the machine, and is retried."""
+"""Errors with a message for the user. Two kinds end a run; any other is a fault of the machine, and is retried."""
 
 
-class RunError(Exception):
-    """Something that a restart cannot mend. The message is for the user."""
+class ExplainedError(Exception):
+    """It is shown with no traceback."""
 
     exit_status: int
+
+
+class FaultError(ExplainedError):
+    """Something hangs, or is out of reach. A restart may mend it."""
+
+    exit_status = 1
+
+
+class RunError(ExplainedError):
+    """Something that a restart cannot mend."""
 
 
 class BadInputError(RunError):

@@ -4,8 +4,9 @@ import pytest
 
 from headway.cli.launcher import Launcher
 from headway.errors import RunFailedError
+from headway.runtime.storage.run import RunStorage
 from headway.spec.load import load_run
-from tests.support.runs import wait_until
+from tests.support.runs import services, wait_until
 from tests.support.specs import write_run
 
 
@@ -14,12 +15,15 @@ def test_a_service_that_keeps_dying_at_the_same_step_fails_the_run(tmp_path, mon
     (tmp_path / "python").chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     said = []
-    with Launcher(load_run(write_run(tmp_path, "model")), tmp_path, tmp_path, said.append) as launcher:
+    with Launcher(
+        load_run(write_run(tmp_path, "model")), "id", RunStorage(tmp_path), tmp_path, said.append
+    ) as launcher:
 
         def die_after(step):
             launcher.step_finished(step)
             wait_until(launcher.trainer_has_ended)
-            launcher.restart_the_dead(lambda: False)
+            trainer = services(tmp_path)["trainer"]
+            wait_until(lambda: launcher.restart_the_dead() or services(tmp_path)["trainer"] != trainer)
 
         for step in (1, 2, 3, 4, 4, 4):
             die_after(step)

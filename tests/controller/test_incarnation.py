@@ -195,4 +195,4 @@ def test_a_cursor_is_not_applied_to_other_data():
     score(controller, controller.grant_leases())
     cursor = train(controller).cursor_json
     assert start(version=1, cursor=cursor).diagnosis.fatal is None
-    assert "data file has changed" in start(version=1, cursor=cursor, rows=101).diagnosis.fatal
+    assert "data.train has changed" in start(version=1, cursor=cursor, rows=101).diagnosis.fatal

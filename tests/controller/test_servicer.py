@@ -9,14 +9,15 @@ import pytest
 from headway.controller.servicer import Controller
 from headway.runtime import rpc
 from headway.runtime.exchange import Exchange
-from headway.runtime.storage import SupersededError
+from headway.runtime.storage.history import SupersededError
+from headway.runtime.watchdog import Watchdog
 from headway.tasks.data import Dataset
 from headway.trainer.link import Link, MustJoinError
 from headway.wire.control_pb2 import JoinRequest, ReplicaStatus
 from headway.wire.control_pb2_grpc import ControllerStub, add_ControllerServicer_to_server
 from headway.wire.episodes_pb2 import Incarnation, Ref
 from headway.wire.weights_pb2 import WeightVersion
-from tests.support.specs import SYNCHRONOUS, make_spec
+from tests.support.specs import ACCESS, SYNCHRONOUS, make_spec
 
 
 def weights(owner=1, join=1):
@@ -32,10 +33,10 @@ def controller(sockets, redis_url):
     async def serve():
         exchange = Exchange(redis_url, "run")
         servicer = Controller(spec, "run", Dataset(str(sockets / "data.jsonl")), exchange)
-        tasks = [asyncio.create_task(loop) for loop in (servicer.collect(), servicer.watch())]
+        tasks = [asyncio.create_task(loop) for loop in (servicer.collect(), servicer.watch(Watchdog(60)))]
         add = partial(add_ControllerServicer_to_server, servicer)
-        async with asyncio.timeout(60), rpc.serving(address, add), rpc.channel(address) as channel:
-            yield Link(channel), ControllerStub(channel), exchange
+        async with asyncio.timeout(60), rpc.serving(address, ACCESS, add), rpc.channel(address, ACCESS) as channel:
+            yield Link(channel, ACCESS), ControllerStub(channel), exchange
         for task in tasks:
             task.cancel()
         await exchange.close()
@@ -44,7 +45,7 @@ def controller(sockets, redis_url):
 
 
 async def take_a_lease(stub, held):
-    call = stub.Attach()
+    call = stub.Attach(metadata=ACCESS.metadata)
     await call.write(ReplicaStatus(weights=held))
     while not (directive := await call.read()).leases:
         pass

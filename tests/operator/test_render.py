@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from headway.spec.load import spec_of
 from headway.spec.models import TrainingRun
+from headway_operator.keys import RunKeys
 from headway_operator.merge import merge
 from headway_operator.names import RunRef
 from headway_operator.reader import reader_pod, trainers_template
@@ -15,12 +16,13 @@ from headway_operator.render import Callers, render
 from tests.support.specs import make_spec
 
 RUN = RunRef("team", "sums", "0123456789abcdef")
+RUN_KEYS = RunKeys.of(b"the operator's key", RUN)
 
 
 def objects(**settings):
     return {
         (each["kind"], each["metadata"]["name"]): each
-        for each in render(RUN, make_spec(**settings), "i", 1, Callers("ops", "monitoring"))
+        for each in render(RUN, make_spec(**settings), "i", 1, Callers("ops", "monitoring"), RUN_KEYS)
     }
 
 

@@ -16,6 +16,7 @@ from headway.policy.transfer import TransferFailedError, WeightClient, WeightSer
 from headway.runtime import rpc
 from headway.wire.weights_pb2 import WeightVersion
 from headway.wire.weights_pb2_grpc import add_WeightsServicer_to_server
+from tests.support.specs import ACCESS
 
 WHOLE = 2 * (1500 * 1001 + 4)
 
@@ -71,7 +72,7 @@ async def share_sent(client, address, trainer):
 
 def test_the_next_version_comes_as_a_difference_and_a_later_one_whole():
     async def run():
-        trainer, client, shares = Trainer(), WeightClient(), []
+        trainer, client, shares = Trainer(), WeightClient(ACCESS), []
         async with over_tcp(trainer) as address:
             for steps in (1, 1, 1, 2, 1):
                 for _ in range(steps):
@@ -86,7 +87,7 @@ def test_the_next_version_comes_as_a_difference_and_a_later_one_whole():
 
 def test_a_spoilt_copy_fails_its_checksum_and_is_then_replaced_whole():
     async def run():
-        trainer, client = Trainer(), WeightClient()
+        trainer, client = Trainer(), WeightClient(ACCESS)
         async with over_tcp(trainer) as address:
             trainer.step()
             async with client.newest(address) as fetched:
@@ -103,7 +104,7 @@ def test_a_spoilt_copy_fails_its_checksum_and_is_then_replaced_whole():
 
 def test_a_replica_follows_a_trainer_that_comes_back_in_another_precision():
     async def run():
-        trainer, client = Trainer(), WeightClient()
+        trainer, client = Trainer(), WeightClient(ACCESS)
         for precision in ("bfloat16", "float32"):
             trainer.server = WeightServer(trainer.tensors, precision)
             trainer.step()
@@ -121,9 +122,9 @@ def test_shared_weights_do_not_count_if_the_trainer_lost_sight_of_their_reader(s
         trainer.step()
         async with AsyncExitStack() as serving:
             await serving.enter_async_context(
-                rpc.serving(address, partial(add_WeightsServicer_to_server, trainer.server))
+                rpc.serving(address, ACCESS, partial(add_WeightsServicer_to_server, trainer.server))
             )
-            async with WeightClient().newest(address):
+            async with WeightClient(ACCESS).newest(address):
                 await serving.aclose()
                 await asyncio.sleep(1)
 
@@ -135,14 +136,14 @@ def test_shared_weights_do_not_count_if_the_trainer_lost_sight_of_their_reader(s
 def test_on_one_host_nothing_is_sent_and_memory_is_used_again_only_when_nobody_reads_it(sockets):
     async def run():
         trainer, address = Trainer(), f"unix:{sockets}/weights"
-        async with rpc.serving(address, partial(add_WeightsServicer_to_server, trainer.server)):
+        async with rpc.serving(address, ACCESS, partial(add_WeightsServicer_to_server, trainer.server)):
             trainer.step()
-            async with WeightClient().newest(address) as fetched:
+            async with WeightClient(ACCESS).newest(address) as fetched:
                 first = trainer.bits()
                 for _ in range(3):
                     trainer.step()
                 assert bits(fetched.flat.tensors) == first
-            assert await share_sent(WeightClient(), address, trainer) == 0
+            assert await share_sent(WeightClient(ACCESS), address, trainer) == 0
             async with asyncio.timeout(30):
                 while trainer.server.newest.readers:
                     await asyncio.sleep(0.01)

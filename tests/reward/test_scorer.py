@@ -27,7 +27,7 @@ def score(functions, *groups, **settings):
         scorer, results = Scorer(Reward.model_validate({"functions": functions, **settings})), []
         for each in groups:
             try:
-                results.append([None if math.isnan(reward) else reward for reward in await scorer.score(each)])
+                results.append([None if math.isnan(reward) else reward for reward in (await scorer.score(each))[0]])
             except DrawFailedError as error:
                 results.append(error)
         scorer.close()

@@ -12,7 +12,7 @@ def test_quick_groups_travel_together_and_neither_a_stuck_nor_a_lost_one_holds_t
     class Scorer:
         async def score(self, group):
             await asyncio.sleep(3600 if group.row["draw"] == stuck else 0)
-            return [group.row["draw"]]
+            return [group.row["draw"]], ""
 
     async def score_all():
         exchange, refs, fetches = Exchange(redis_url, "run"), [], []

@@ -17,7 +17,7 @@ from headway.wire.control_pb2 import Lease, Sampling
 from headway.wire.weights_pb2 import WeightVersion
 from headway.wire.weights_pb2_grpc import add_WeightsServicer_to_server
 from tests.support.reference import learner_for, policy_of, random_ids, scored_group
-from tests.support.specs import make_spec
+from tests.support.specs import ACCESS, make_spec
 
 
 def test_tied_weights_stay_right_over_two_updates(tiny_model, sockets):
@@ -30,14 +30,14 @@ def test_tied_weights_stay_right_over_two_updates(tiny_model, sockets):
     async def train():
         engine = BuiltinEngine.load(tiny_model(), Model(name="m", precision="float32"), Tenants(1, True))
         working, results = asyncio.create_task(engine.run()), []
-        async with rpc.serving(address, partial(add_WeightsServicer_to_server, server)):
+        async with rpc.serving(address, ACCESS, partial(add_WeightsServicer_to_server, server)):
             for version in range(3):
                 answers = await engine.generate(Request(prompt, 4, 8, 1.0, frozenset(), version))
                 results.append(learner.step([scored_group(prompt, answers, [0, 1, 0, 1])], version).metrics)
                 flat = server.take_spare()
                 flat.fill(learner.policy.named_weights())
                 server.publish(flat, WeightVersion(version=version + 1))
-                async with WeightClient().newest(address) as fetched:
+                async with WeightClient(ACCESS).newest(address) as fetched:
                     await engine.update_weights(fetched.flat.tensors, fetched.weights.version)
         working.cancel()
         return results

@@ -5,18 +5,15 @@ import tarfile
 import pytest
 
 from headway.errors import BadInputError
-from headway.runtime.results import receive, send
-from headway.runtime.storage import LOGS, RunStorage
+from headway.runtime.storage.results import receive, send
+from tests.support.stored import claimed, commit
 
 
 @pytest.fixture
 def sent(tmp_path):
-    storage = RunStorage(tmp_path / "run")
-    storage.claim()
-    (tmp_path / "staged" / "model").mkdir(parents=True)
-    (tmp_path / "staged" / "model" / "weights").write_bytes(bytes(range(256)) * 9)
-    storage.commit(2, tmp_path / "staged", dict.fromkeys(LOGS, "1\n2\n"), keep=1)
-    (tmp_path / "run" / "metrics.jsonl").write_text("1\n2\n3\n")
+    storage = claimed(tmp_path / "run")
+    commit(storage, 2, weights=bytes(range(256)) * 9)
+    (tmp_path / "run" / "metrics.jsonl").write_text('{"step": 1}\n{"step": 2}\n{"step": 3}\n')
     send(storage, stream := io.BytesIO())
     return stream.getvalue()
 
@@ -24,7 +21,7 @@ def sent(tmp_path):
 def test_an_unfinished_run_gives_its_checkpoint_and_the_logs_that_lead_to_it(sent, tmp_path):
     receive(io.BytesIO(sent), tmp_path / "out")
     assert (tmp_path / "out/model/weights").read_bytes() == bytes(range(256)) * 9
-    assert (tmp_path / "out/metrics.jsonl").read_text() == "1\n2\n"
+    assert (tmp_path / "out/metrics.jsonl").read_text() == '{"step": 1}\n{"step": 2}\n'
     assert json.loads((tmp_path / "out/result.json").read_text())["outcome"] == "unfinished"
 
 
@@ -32,6 +29,12 @@ def test_a_stream_that_is_cut_anywhere_is_an_error(sent, tmp_path):
     for length in range(0, len(sent.rstrip(b"\0")), 128):
         with pytest.raises(tarfile.TarError):
             receive(io.BytesIO(sent[:length]), tmp_path / "out")
+
+
+def test_a_damaged_model_is_not_handed_out(sent, tmp_path):
+    next((tmp_path / "run").glob("checkpoints/*/model/weights")).write_bytes(bytes(256 * 9))
+    with pytest.raises(BadInputError, match="weights fails its checksum"):
+        send(claimed(tmp_path / "run"), io.BytesIO())
 
 
 def test_a_name_cannot_lead_out_of_the_folder(tmp_path):

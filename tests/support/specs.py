@@ -4,6 +4,8 @@ import json
 
 import yaml
 
+from headway.runtime.rpc import Access
+from headway.runtime.service import Service
 from headway.spec.models import Spec
 
 COIN = """
@@ -12,12 +14,17 @@ import zlib
 def coin(completion_ids, **columns):
     return [float(zlib.crc32(repr(ids).encode()) & 1) for ids in completion_ids]
 """
+ACCESS = Access("the secret of this test")
 SYNCHRONOUS = {"minAsyncRatio": 0, "maxAsyncRatio": 0}
 
 
 def make_spec(**settings):
     required = {"model": {"name": "m"}, "data": {"train": "d"}, "reward": {"functions": [{"name": "math"}]}}
     return Spec.model_validate(required | {"steps": 1000} | settings)
+
+
+def make_service(output, run_id="this", **settings):
+    return Service("trainer", make_spec(**settings), run_id, ACCESS, str(output), "", "", "")
 
 
 def write_run(folder, model, rows=None, rewards=COIN, **settings):

@@ -1,18 +1,35 @@
+import asyncio
 import json
+import threading
 
+import pytest
 import torch
 from transformers import AutoTokenizer
 
+from headway.errors import BadInputError
 from headway.policy.memory import Tenants
 from headway.rollout.engines.interface import Answer
+from headway.trainer import saver
 from headway.trainer.checkpoints import Position
+from headway.trainer.saver import SaveFailedError, Saver
 from headway.trainer.state import TrainerState
 from tests.support import tiny
 from tests.support.reference import plain_logprobs, plain_model, scored_group
-from tests.support.specs import make_spec
+from tests.support.specs import make_service
+from tests.support.stored import claimed
 
 ALONE = Tenants(0, True)
-SPEC = make_spec(model={"name": "m", "precision": "float32"}, algorithm={"learningRate": 1e-3})
+SETTINGS = {"model": {"name": "m", "precision": "float32"}, "algorithm": {"learningRate": 1e-3}}
+
+
+def start(folder, base, **settings):
+    service = make_service(folder, **SETTINGS | settings)
+    state = TrainerState(service.spec, claimed(folder), base, ALONE)
+    return state, Saver(service, state)
+
+
+def weights_of(state):
+    return {name: weight.detach().cpu().clone() for name, weight in state.learner.policy.named_weights().items()}
 
 
 def train(state, base, steps):
@@ -26,11 +43,11 @@ def train(state, base, steps):
 
 
 def test_a_resumed_trainer_ends_with_the_weights_of_one_that_never_stopped(tmp_path, tiny_model):
-    unbroken, first = (TrainerState(SPEC, tmp_path / name, tiny_model(), ALONE) for name in ("a", "b"))
+    (unbroken, _), (first, saving) = (start(tmp_path / name, tiny_model()) for name in ("a", "b"))
     train(unbroken, tiny_model(), range(4))
     train(first, tiny_model(), range(2))
-    first.save()
-    second = TrainerState(SPEC, tmp_path / "b", tiny_model(), ALONE)
+    asyncio.run(saving.save())
+    second, _ = start(tmp_path / "b", tiny_model())
     assert second.position == first.position
     train(second, tiny_model(), range(2, 4))
     ends = [state.learner.policy.named_weights() for state in (second, unbroken)]
@@ -41,14 +58,79 @@ def test_a_saved_model_keeps_its_tokenizer_and_odd_generation_settings(tmp_path)
     base = tiny.write_model(tmp_path / "base", "gpt2")
     settings = '{"do_sample": false, "temperature": 0.5, "eos_token_id": [1, 2]}'
     (base / "generation_config.json").write_text(settings)
-    state = TrainerState(SPEC, tmp_path / "run", base, ALONE)
+    state, saving = start(tmp_path / "run", base)
     train(state, base, range(1))
-    state.save()
+    asyncio.run(saving.save())
     state.storage.publish_model()
 
     saved = tmp_path / "run" / "model"
     assert (saved / "generation_config.json").read_text() == settings
     assert AutoTokenizer.from_pretrained(saved).chat_template == tiny.TEMPLATE
     assert "headway" not in (saved / "config.json").read_text()
-    trained = {name: weight.cpu() for name, weight in state.learner.policy.named_weights().items()}
-    torch.testing.assert_close(dict(plain_model(saved).named_parameters()), trained, atol=0, rtol=0)
+    torch.testing.assert_close(dict(plain_model(saved).named_parameters()), weights_of(state), atol=0, rtol=0)
+
+
+def test_a_save_holds_up_neither_its_caller_nor_the_next_update_once_the_tensors_are_read(tmp_path, tiny_model):
+    state, saving = start(tmp_path, tiny_model(), checkpoint={"everySteps": 1})
+    train(state, tiny_model(), [0])
+    saved, commit, storage_is_back = weights_of(state), state.storage.commit, threading.Event()
+    state.storage.commit = lambda *arguments: storage_is_back.wait(60) and commit(*arguments)
+
+    async def scenario():
+        await saving.save_if_due()
+        assert saving.has_read_the_tensors.wait(60)
+        train(state, tiny_model(), [1])
+        second = asyncio.create_task(saving.save())
+        await asyncio.sleep(0.2)
+        assert state.storage.head.step == 0 and not second.done()
+        storage_is_back.set()
+        await second
+
+    asyncio.run(scenario())
+    first, _ = state.storage.head.checkpoints
+    torch.testing.assert_close(dict(plain_model(tmp_path / first / "model").named_parameters()), saved, atol=0, rtol=0)
+
+
+def test_a_save_falls_due_by_minutes_too(tmp_path, tiny_model, monkeypatch):
+    state, saving = start(tmp_path, tiny_model(), checkpoint={"everySteps": 1000})
+    now, begun = saver.time.monotonic(), []
+    saving._write = lambda position, _: begun.append(position.step)
+    for step, minutes in enumerate([14, 16, 30, 32], 1):
+        monkeypatch.setattr(saver, "time", type("Clock", (), {"monotonic": lambda at=now + 60 * minutes: at}))
+        state.position = Position(step, "{}")
+        asyncio.run(saving.save_if_due())
+    asyncio.run(saving.save())
+    assert begun == [2, 4]
+
+
+def test_nothing_is_committed_after_a_failed_save_whose_log_lines_it_would_lack(tmp_path, tiny_model):
+    state, saving = start(tmp_path, tiny_model())
+    (tmp_path / "checkpoints").write_text("in the way")
+    for step in range(2):
+        train(state, tiny_model(), [step])
+        with pytest.raises(SaveFailedError, match="checkpoint of step 1"):
+            asyncio.run(saving.save())
+        (tmp_path / "checkpoints").unlink(missing_ok=True)
+    assert state.storage.head.step == 0
+
+
+@pytest.mark.parametrize(("place", "step"), [("", 2), ("checkpoints/step-000001-owner-1", 1), ("model/", 1)])
+def test_a_new_run_starts_from_a_run_folder_or_a_checkpoint(tmp_path, tiny_model, place, step):
+    old, saving = start(tmp_path / "old", tiny_model(), checkpoint={"keep": 1, "keepModels": True})
+    after = {}
+    for done in (1, 2):
+        train(old, tiny_model(), [done - 1])
+        asyncio.run(saving.save())
+        after[done] = weights_of(old)
+        if done == 1:
+            old.storage.publish_model()
+    new, _ = start(tmp_path / "new", tiny_model(), startFrom=f"{tmp_path}/old/{place}")
+    torch.testing.assert_close(weights_of(new), after[step], atol=0, rtol=0)
+    assert new.position == Position() and not new.learner.optimizer.state
+
+
+@pytest.mark.parametrize("shape", [{"intermediate_size": 16}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}])
+def test_weights_of_another_model_are_no_start(tmp_path, tiny_model, shape):
+    tiny.write_model(tmp_path / "other" / "model", **shape)
+    with pytest.raises(BadInputError, match=r"do not fit|lacks"):
+        start(tmp_path / "new", tiny_model(), startFrom=str(tmp_path / "other"))

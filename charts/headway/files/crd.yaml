@@ -99,6 +99,11 @@ spec:
                       them out in a fault.
                     type: boolean
                     default: true
+                  trustRemoteCode:
+                    description: Run the Python files that come with the model, with your rights. Pin `revision` to a commit
+                      if you do.
+                    type: boolean
+                    default: false
                 x-kubernetes-validations:
                 - rule: has(self.name) == has(oldSelf.name) && (!has(self.name) || self.name == oldSelf.name)
                   fieldPath: .name
@@ -180,12 +185,18 @@ spec:
                     minimum: 0
                     exclusiveMinimum: true
                     default: 120
+                  maxErrorShare:
+                    description: The run fails when more than this share of answers is left out for want of a reward, five
+                      steps in a row.
+                    type: number
+                    minimum: 0
+                    maximum: 1
+                    default: 0.1
                   replicas:
                     description: The number of reward services.
                     type: integer
                     minimum: 1
-                    maximum: 2147483648
-                    exclusiveMaximum: true
+                    maximum: 4096
                     default: 1
               steps:
                 description: How many batches to train on.
@@ -193,6 +204,12 @@ spec:
                 minimum: 1
                 maximum: 2147483648
                 exclusiveMaximum: true
+              startFrom:
+                description: 'Take the first weights from another run of this model: its run folder or one checkpoint, as
+                  a path or URL.'
+                type: string
+                minLength: 1
+                maxLength: 4096
               seed:
                 description: Fixes the order of the rows, and the random numbers of each draw's answers.
                 type: integer
@@ -201,11 +218,19 @@ spec:
                 exclusiveMaximum: true
                 default: 0
               stallSeconds:
-                description: The run fails when the trainer has waited this long with no progress. An idle lease lapses in
+                description: The run fails after this long with no progress, or no storage. A stuck part is restarted after
                   a third of it.
                 type: number
                 minimum: 3
                 default: 900
+              startupSeconds:
+                description: How long a service may take to get ready. A local one is then restarted; on a cluster, the run
+                  fails.
+                type: integer
+                minimum: 1
+                maximum: 2147483648
+                exclusiveMaximum: true
+                default: 1800
               algorithm:
                 description: How rewards become updates.
                 type: object
@@ -220,15 +245,13 @@ spec:
                     description: Answers sampled for each prompt.
                     type: integer
                     minimum: 1
-                    maximum: 2147483648
-                    exclusiveMaximum: true
+                    maximum: 4096
                     default: 8
                   promptsPerStep:
                     description: Groups in each step's batch.
                     type: integer
                     minimum: 1
-                    maximum: 2147483648
-                    exclusiveMaximum: true
+                    maximum: 65536
                     default: 8
                   learningRate:
                     description: AdamW's learning rate, once it is warmed up.
@@ -383,16 +406,28 @@ spec:
                     maximum: 2147483648
                     exclusiveMaximum: true
                     default: 10
+                  everyMinutes:
+                    description: A checkpoint is also due this long after the last one, so that slow steps put little at risk.
+                    type: number
+                    minimum: 0
+                    exclusiveMinimum: true
+                    default: 15
                   keep:
-                    description: How many of the newest checkpoints are kept.
+                    description: How many of the newest checkpoints are kept. A damaged one is skipped for the one before.
                     type: integer
                     minimum: 1
                     maximum: 2147483648
                     exclusiveMaximum: true
                     default: 2
+                  keepModels:
+                    description: Keep the `model/` of every older checkpoint too.
+                    type: boolean
+                    default: false
                 default:
                   everySteps: 10
+                  everyMinutes: 15
                   keep: 2
+                  keepModels: false
               rollout:
                 description: The services that generate answers.
                 type: object
@@ -421,8 +456,7 @@ spec:
                     description: The number of rollout services, each with its own copy of the model.
                     type: integer
                     minimum: 1
-                    maximum: 2147483648
-                    exclusiveMaximum: true
+                    maximum: 4096
                     default: 1
                   engine:
                     description: 'A registered engine: `builtin`.'
@@ -652,14 +686,10 @@ spec:
                 description: Cluster only. While true, the run is saved and has no pods.
                 type: boolean
                 default: false
-              startupSeconds:
-                description: Cluster only. The run fails, and frees its pods, when some role has had no ready pod for this
-                  long.
-                type: integer
-                minimum: 1
-                maximum: 2147483648
-                exclusiveMaximum: true
-                default: 1800
+              tls:
+                description: Cluster only. Encrypt gRPC and the run's own Redis, with certificates that the operator makes.
+                type: boolean
+                default: false
               deadlineSeconds:
                 description: Cluster only. The run is saved and fails this long after it started or resumed.
                 type: integer
@@ -677,6 +707,11 @@ spec:
               message: 'data.train is a relative path: use `headway submit`, or name a ConfigMap that holds it in files.configMaps'
             - rule: has(self.files) || self.reward.functions.all(f, !has(f.python) || f.python.startsWith('/'))
               message: 'a reward''s file is a relative path: use `headway submit`, or name a ConfigMap that holds it in files.configMaps'
+            - rule: '!has(self.startFrom) || self.startFrom.matches(''^(/|(s3|gs|az)://[^/@]+/.|pvc://[-.a-z0-9]+/.)'')'
+              message: on a cluster, startFrom is an object store's URL, pvc://CLAIM/FOLDER, or an absolute path
+            - rule: '!has(self.startFrom) || (has(oldSelf.startFrom) && self.startFrom == oldSelf.startFrom)'
+              message: startFrom can only be removed, because the run's checkpoints depend on it; start a run with another
+                name
             - rule: has(self.seed) == has(oldSelf.seed) && (!has(self.seed) || self.seed == oldSelf.seed)
               fieldPath: .seed
               message: cannot change, because the run's checkpoints depend on it; start a run with another name
@@ -778,6 +813,9 @@ spec:
                     type: string
               lastRestart:
                 description: The container that died last, and why.
+                type: string
+              notice:
+                description: The trainer's last warning, such as that it has skipped a damaged checkpoint.
                 type: string
               failure:
                 description: Why the run failed.

@@ -16,7 +16,7 @@ from pathlib import Path
 from headway.cli.display import write_line
 from headway.cli.kubectl import RUNS, Kubectl, KubectlError
 from headway.errors import BadInputError, RunFailedError
-from headway.runtime import results
+from headway.runtime.storage import results
 from headway.spec.load import spec_of
 from headway_operator.names import CONTAINER, READER, RUN, Json, RunRef
 from headway_operator.observe import Pod

@@ -1,7 +1,6 @@
 """The checks that come before any weights are downloaded or loaded, cheapest first."""
 
 import asyncio
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,7 +35,7 @@ def _check_model(spec: Spec, data: Dataset) -> None:
 
 
 async def _load_rewards(spec: Spec, data: Dataset) -> None:
-    scorer = Scorer(spec.reward, [column for column in data.columns if column != "prompt"], subprocess.DEVNULL)
+    scorer = Scorer(spec.reward, [column for column in data.columns if column != "prompt"], quiet=True)
     try:
         await scorer.start()
     finally:

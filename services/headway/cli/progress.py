@@ -1,33 +1,43 @@
 """Following a run's steps as they are logged."""
 
-import json
 import os
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
 Step = dict[str, Any]
 
 
-class StepFeed:
-    """New lines of metrics.jsonl. A trainer that starts replaces the file with the lines that were committed."""
+class LineFeed:
+    """The lines that a file gains from now on. A trainer that starts replaces its logs with the committed lines."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: BinaryIO | None = None
         self._partial = b""
-        self._seen: set[int] = set()
         self.poll()
 
-    def poll(self) -> list[Step]:
-        if not self._path.exists():
+    def poll(self) -> list[bytes]:
+        try:
+            replaced = not self._file or not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+            new_file = self._path.open("rb") if replaced else None
+        except FileNotFoundError:
+            new_file = None
+        if not self._file:
+            self._file, new_file = new_file, None
+        if not self._file:
             return []
-        if not self._file or not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
-            self.close()
-            self._file, self._partial = self._path.open("rb"), b""
         *lines, self._partial = (self._partial + self._file.read()).split(b"\n")
-        new = [line for line in lines if hash(line) not in self._seen]
-        self._seen.update(map(hash, new))
-        return [json.loads(line) for line in new]
+        if new_file:
+            with self._file as old:
+                old.seek(0)
+                same = takewhile(
+                    lambda pair: pair[0] == pair[1] and pair[0].endswith(b"\n"), zip(old, new_file, strict=False)
+                )
+                new_file.seek(sum(len(line) for line, _ in same))
+            self._file, self._partial = new_file, b""
+            lines += self.poll()
+        return lines
 
     def close(self) -> None:
         if self._file:

@@ -1,41 +1,42 @@
 """`headway run`: check, download, launch, follow, and say how it ended."""
 
+import json
+import secrets
 import signal
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import closing
-from functools import partial
+from contextlib import closing, suppress
 from pathlib import Path
 
 from headway.cli.display import Display, write_line
 from headway.cli.launcher import Launcher, check_redis
 from headway.cli.preflight import check_run
-from headway.cli.progress import StepFeed
+from headway.cli.progress import LineFeed
 from headway.cli.run_folder import take_run_folder
-from headway.errors import BadInputError, RunError
-from headway.runtime.storage import RunStorage
+from headway.errors import BadInputError, ExplainedError, RunError, RunFailedError
+from headway.runtime.storage.origin import find_origin
+from headway.runtime.storage.presence import is_anothers
+from headway.runtime.storage.run import RunStorage
 from headway.spec.load import load_run
-from headway.spec.models import TrainingRun
 from headway.tasks.model_files import fetch_model
 
 _POLL_SECONDS = 0.1
 
 
-def run_locally(file: Path, output: Path | None, overrides: Sequence[str]) -> int:
+def run_locally(file: Path, output: str | None, overrides: Sequence[str]) -> int:
     """Return the exit status."""
-    run = load_run(file, overrides)
-    spec, output = run.spec, output or Path("runs") / run.metadata.name
+    run, run_id = load_run(file, overrides), secrets.token_hex(8)
+    spec, output = run.spec, (output or f"runs/{run.metadata.name}").rstrip("/") or "/"
     data = check_run(spec)
-    with take_run_folder(output, spec, data) as storage:
+    with take_run_folder(output, run, run_id, data) as storage:
         done = storage.head.step
-        if done >= spec.steps:
-            if not _has_succeeded(output) or not (output / "model").is_dir():
-                storage.rebuild_logs()
-                storage.publish_model()
-                storage.write_result("succeeded")
-            print(f"This run has already finished, at step {done}. The model is in {output / 'model'}")
+        has_a_model = storage.result().get("outcome") == "succeeded" and storage.store.names_in("model")
+        if done >= spec.steps and has_a_model:
+            print(f"This run has already finished, at step {done}. The model is in {output}/model")
             return 0
+        if spec.start_from and not done:
+            find_origin(spec.start_from)
         if spec.redis.url:
             check_redis(spec.redis.url)
         model_folder = fetch_model(spec.model)
@@ -44,14 +45,21 @@ def run_locally(file: Path, output: Path | None, overrides: Sequence[str]) -> in
         storage.clear_result()
         signals = _catch_signals()
         with Display(spec.steps, done) as display:
+            if spec.storage.url and storage.store.folder:
+                display.say(f"storage.url is for a cluster, so this run goes to {output}; --output takes a URL too")
+            if not storage.store.folder:
+                display.say(f"The services' logs are in {storage.workspace / 'logs'}")
             display.say(f"Resuming after step {done}, in {output}" if done else f"Loading {spec.model.name}")
-            failure = _supervise(run, output, model_folder, display, signals)
-        return _conclude(output, failure, signals)
-
-
-def _has_succeeded(folder: Path) -> bool:
-    result = RunStorage(folder).read_json("result.json") if (folder / "result.json").exists() else None
-    return isinstance(result, dict) and result.get("outcome") == "succeeded"
+            failure: RunError | None
+            try:
+                with (
+                    closing(LineFeed(storage.workspace / "metrics.jsonl")) as feed,
+                    Launcher(run, run_id, storage, model_folder, display.say) as launcher,
+                ):
+                    failure = _supervise(launcher, feed, display, signals)
+            except OSError as error:
+                failure = RunFailedError(f"cannot start the run's processes: {error}")
+        return _conclude(storage, run_id, failure, signals)
 
 
 def _catch_signals() -> list[int]:
@@ -63,51 +71,56 @@ def _catch_signals() -> list[int]:
     return caught
 
 
-def _supervise(run: TrainingRun, output: Path, model: Path, display: Display, signals: list[int]) -> RunError | None:
-    finished = partial(_has_succeeded, output)
-
+def _supervise(launcher: Launcher, feed: LineFeed, display: Display, signals: list[int]) -> RunError | None:
     def follow() -> None:
         time.sleep(_POLL_SECONDS)
-        for step in feed.poll():
+        launcher.pass_on_notices()
+        for step in map(json.loads, feed.poll()):
             launcher.step_finished(step["step"])
             display.show(step)
 
     failure = None
-    with closing(StepFeed(output / "metrics.jsonl")) as feed, Launcher(run, output, model, display.say) as launcher:
-        try:
-            while not finished() and not signals:
-                launcher.restart_the_dead(finished)
-                display.waiting_for(launcher.loading())
-                follow()
-        except RunError as error:
-            failure = error
-        if not finished():
-            if signals:
-                display.say("Stopping after a checkpoint. Press Ctrl-C again to stop without one.")
-            launcher.begin_stopping()
-            # make and some shells pass one Ctrl-C on a second time, so only a later one counts as another.
-            time.sleep(0.3)
-            heard = signals.count(signal.SIGINT)
-            while not launcher.trainer_has_ended() and signals.count(signal.SIGINT) == heard:
-                follow()
-            failure = failure or launcher.failure_to_save()
-        follow()
+    try:
+        while not launcher.has_succeeded() and not signals:
+            launcher.restart_the_dead()
+            display.waiting_for(launcher.loading())
+            follow()
+    except RunError as error:
+        failure = error
+    if not launcher.has_succeeded():
+        if signals:
+            display.say("Stopping after a checkpoint. Press Ctrl-C again to stop without one.")
+        launcher.begin_stopping()
+        # make and some shells pass one Ctrl-C on a second time, so only a later one counts as another.
+        time.sleep(0.3)
+        heard = signals.count(signal.SIGINT)
+        while not launcher.trainer_has_ended() and signals.count(signal.SIGINT) == heard:
+            follow()
+        failure = failure or launcher.failure_to_save()
+    follow()
     return failure
 
 
-def _conclude(folder: Path, failure: RunError | None, signals: list[int]) -> int:
-    storage = RunStorage(folder)
+def _conclude(storage: RunStorage, run_id: str, failure: RunError | None, signals: list[int]) -> int:
+    place, found_with = storage.store.location, storage.head.run
+    try:
+        storage.history.catch_up()
+        result = storage.result()
+    except ExplainedError as error:
+        raise RunFailedError(
+            f"{failure or 'the run has ended'}\nIts storage cannot say where it stands: {error}"
+        ) from None
     step = storage.head.step
-    if _has_succeeded(folder):
-        message, status = f"Finished {step} steps. The model is in {folder / 'model'}", 0
-    else:
-        storage.rebuild_logs()
-        storage.write_result("failed" if failure else "stopped", str(failure) if failure else None)
-        if isinstance(failure, BadInputError):
-            raise failure
-        saved = f"Step {step} is saved in {folder}; the same command resumes from it." if step else "No step was saved."
-        message, status = (
-            (f"The run failed: {failure}\n{saved}", 1) if failure else (f"Stopped. {saved}", 128 + signals[0])
-        )
-    write_line(message, sys.stderr if status else sys.stdout)
-    return status
+    if (result.get("run"), result.get("outcome")) == (run_id, "succeeded"):
+        write_line(f"Finished {step} steps. The model is in {place}/model", sys.stdout)
+        return 0
+    with suppress(ExplainedError):  # The disk may be full. The next start rebuilds the logs too.
+        if storage.head.run in (found_with, run_id) and not is_anothers(storage.store, run_id):
+            with suppress(ExplainedError):  # They are larger than the result.
+                storage.rebuild_logs()
+            storage.write_result("failed" if failure else "stopped", str(failure) if failure else None)
+    if isinstance(failure, BadInputError):
+        raise failure
+    saved = f"Step {step} is saved in {place}; the same command resumes from it." if step else "No step was saved."
+    write_line(f"The run failed: {failure}\n{saved}" if failure else f"Stopped. {saved}", sys.stderr)
+    return 128 + signals[0] if signals and not failure else 1

@@ -100,6 +100,7 @@ def _announce(spec: Json, files: Collection[str]) -> None:
     named = [
         spec["model"]["name"],
         spec["data"]["train"],
+        spec.get("startFrom", ""),
         *(each.get("python", "") for each in spec["reward"]["functions"]),
     ]
     for path in named:
@@ -141,6 +142,8 @@ def _show(before: Status, status: Status, steps: int) -> None:
         write_line(": ".join(filter(None, [status.phase, status.message])), sys.stderr)
     if status.last_restart and status.last_restart != before.last_restart and not status.failure:
         write_line(status.last_restart, sys.stderr)
+    if status.notice and status.notice != before.notice:
+        write_line(f"warning: {status.notice}", sys.stderr)
     if status.step and status.step != before.step:
         figures = {"reward": status.reward, "staleness": status.staleness, "async ratio": status.async_ratio}
         parts = [f"{name} {value:.3f}" for name, value in figures.items() if value is not None]

@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 
 from headway.controller.admission import free_places
@@ -10,6 +11,7 @@ from headway.controller.composition import compose
 from headway.controller.diagnosis import Diagnosis
 from headway.controller.ledger import Draw, Ledger, Stage
 from headway.controller.ratio import Pid
+from headway.controller.replicas import Replica
 from headway.episodes.outcome import Outcome
 from headway.spec.models import Spec
 from headway.tasks.data import locate_draw
@@ -27,28 +29,24 @@ class Rows:
     fingerprint: str
 
 
-@dataclass
-class _Replica:
-    version: int
-    suspect: bool = False
-    """It let a lease lapse and has shown no progress since, so other replicas go first."""
-
-
 class Incarnation:
     def __init__(self, spec: Spec, data: Rows, version: int, cursor_json: str, clock: Callable[[], float]) -> None:
         cursor = json.loads(cursor_json or _FIRST_CURSOR)
         self.version = version
         """The number of finished steps."""
         self.ledger = Ledger(cursor["next_draw"], cursor["unsettled"])
-        self.diagnosis = Diagnosis(data.count, spec.stall_seconds, clock())
+        self.diagnosis = Diagnosis(data.count, spec, clock())
         if cursor.get("data", data.fingerprint) != data.fingerprint:
-            self.diagnosis.fatal = "the data file has changed since the run began; put the original back to resume"
+            self.diagnosis.fatal = (
+                "the file at data.train has changed since the run began; put the original back to resume, or start "
+                "a new run that has this one's folder as its `startFrom`"
+            )
         self.spec = spec
         """`steps` and `adaptiveAsync` may change at any time. A leased draw keeps the due version that it was given."""
         self._data = data
         self._clock = clock
         self._pid = Pid(**cursor["pid"])
-        self._replicas: dict[int, _Replica] = {}
+        self.replicas: dict[int, Replica] = {}
         self._settled: list[Settled] = []
         self._in_training: Batch | None = None
 
@@ -65,11 +63,16 @@ class Incarnation:
 
     # The rollout side.
 
-    def replica_holds(self, replica: int, version: int) -> None:
-        self._replicas.setdefault(replica, _Replica(version)).version = version
+    def replica_holds(self, replica: int, version: int, healthy: bool = False) -> None:
+        self.replicas.setdefault(replica, Replica(version)).version = version
+        if healthy:
+            self.replicas[replica].is_healthy(self._clock())
+
+    def is_benched(self, replica: int) -> bool:
+        return replica in self.replicas and self.replicas[replica].is_benched
 
     def replica_left(self, replica: int) -> None:
-        self._replicas.pop(replica, None)
+        self.replicas.pop(replica, None)
         for draw in self.ledger.at(Stage.LEASED):
             if draw.replica == replica:
                 draw.stage = Stage.LAPSED
@@ -78,9 +81,10 @@ class Incarnation:
         """Lease what may be leased now, each draw to the least busy replica that may take it."""
         now = self._clock()
         load = Counter(draw.replica for draw in self.ledger.at(Stage.LEASED))
+        sound = [number for number, replica in self.replicas.items() if not replica.is_benched]
 
         def choose(able: Iterable[int]) -> int | None:
-            replica = min(able, key=lambda each: (self._replicas[each].suspect, load[each]), default=None)
+            replica = min(able, key=load.__getitem__, default=None)
             if replica is not None:
                 load[replica] += 1
             return replica
@@ -88,11 +92,11 @@ class Incarnation:
         granted = []
         for draw in self.ledger.at(Stage.LAPSED):
             # Older weights would make tokens that are too old by the time the draw is due.
-            replica = choose(each for each in self._replicas if self._version_of(each) >= draw.version)
+            replica = choose(each for each in sound if self._version_of(each) >= draw.version)
             if replica is not None:
                 self.ledger.lease_again(draw, replica, now)
                 granted.append(draw)
-        while (replica := choose(filter(self._admits, self._replicas))) is not None:
+        while (replica := choose(filter(self._admits, sound))) is not None:
             version = self._version_of(replica)
             due = version + self.spec.adaptive_async.max_version_gap
             granted.append(self.ledger.lease_next(replica, version, due, now))
@@ -103,7 +107,6 @@ class Incarnation:
         if not draw or draw.stage is not Stage.LEASED:
             return None
         draw.renewed_at = self._clock()
-        self._replicas[draw.replica].suspect = False
         self.diagnosis.progressed(draw.renewed_at)
         return draw
 
@@ -117,6 +120,19 @@ class Incarnation:
         draw = self.ledger.current(attempt)
         return draw is not None and draw.stage is not Stage.SCORED
 
+    @contextmanager
+    def counting_refs(self) -> Iterator[list[int]]:
+        """The caller adds each stream's length. If they are empty, what was on its way before then has been lost."""
+        on_their_way = [Attempt(draw=draw.number, number=draw.attempt) for draw in self.ledger.at(Stage.GENERATED)]
+        lengths: list[int] = []
+        yield lengths
+        if not any(lengths):
+            found = map(self.ledger.current, on_their_way)
+            if lost := [draw for draw in found if draw and draw.stage is Stage.GENERATED]:
+                self.diagnosis.refs_were_lost()
+            for draw in lost:
+                draw.stage = Stage.LAPSED
+
     def scored(self, ref: Ref) -> bool:
         """Take a ref from the `scored` stream, perhaps not for the first time. Return whether its payload is needed."""
         draw = self.ledger.current(ref.attempt)
@@ -125,13 +141,18 @@ class Incarnation:
         if draw.stage is Stage.SCORED:
             return True
         self.diagnosis.progressed(self._clock())
+        if replica := self.replicas.get(draw.replica):
+            if ref.failure.outcome == Outcome.EMPTY_ANSWER:
+                replica.answered_nothing(self._clock(), self._lease_seconds)
+            elif not ref.HasField("failure"):
+                replica.delivered()
         if ref.HasField("failure"):
             outcome = Outcome(ref.failure.outcome)
             self._settle(draw, outcome, ref)
             self.diagnosis.failed(self.locate(draw)[1], outcome, ref.failure.detail)
             return False
         draw.stage, draw.ref = Stage.SCORED, ref
-        self.diagnosis.scored()
+        self.diagnosis.scored(ref)
         return True
 
     # The trainer's side.
@@ -143,6 +164,7 @@ class Incarnation:
             refs = [draw.ref for draw in draws if draw.ref]
             for draw, ref in zip(draws, refs, strict=True):
                 self._settle(draw, Outcome.TRAINED, ref)
+            self.diagnosis.batched(refs)
             cursor = {
                 "next_draw": self.ledger.next_draw,
                 "unsettled": self.ledger.unsettled(),
@@ -169,17 +191,21 @@ class Incarnation:
         """Let time pass: idle leases lapse, and a stall is noticed."""
         now = self._clock()
         for draw in self.ledger.at(Stage.LEASED):
-            if now - draw.renewed_at > self.spec.stall_seconds / 3:
+            if now - draw.renewed_at > self._lease_seconds:
                 draw.stage = Stage.LAPSED
-                self._replicas[draw.replica].suspect = True
-        # With a batch out or ready, it is the trainer's turn, and a step or a save may take any time.
+                self.replicas[draw.replica].bench(now, self._lease_seconds)
+        # With a batch out or ready, it is the trainer's turn, and it has a watchdog of its own.
         trainers_turn = self._in_training or compose(self.ledger, self.spec.algorithm.prompts_per_step, self.version)
         if not trainers_turn and self.version < self.spec.steps:
-            self.diagnosis.check_for_stall(self.ledger, len(self._replicas), now)
+            self.diagnosis.check_for_stall(self.ledger, len(self.replicas), now)
+
+    @property
+    def _lease_seconds(self) -> float:
+        return self.spec.stall_seconds / 3
 
     def _version_of(self, replica: int) -> int:
         # A replica can fetch a step's weights before that step's report gets here.
-        return min(self._replicas[replica].version, self.version)
+        return min(self.replicas[replica].version, self.version)
 
     def _admits(self, replica: int) -> bool:
         return free_places(self.spec, self.ratio, self.untrained, self.version, self._version_of(replica)) > 0

@@ -18,8 +18,9 @@ async def serve(service: Service) -> None:
     controller = Controller(service.spec, service.run_id, data, exchange)
     async with rpc.serving(
         service.listen_address or service.controller_address,
+        service.access,
         partial(add_ControllerServicer_to_server, controller),
         Live(service, controller.sync).add_to,
     ):
         service.ready = True
-        await service.until_stopped(controller.collect(), controller.watch())
+        await service.until_stopped(controller.collect(), controller.watch(service.watchdog))

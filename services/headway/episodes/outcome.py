@@ -8,6 +8,7 @@ class Outcome(StrEnum):
     PROMPT_TOO_LONG = "prompt_too_long"
     PROMPT_UNUSABLE = "prompt_unusable"
     EMPTY_ANSWER = "empty_answer"
+    GROUP_TOO_LARGE = "group_too_large"
     NO_REWARD = "no_reward"
     REWARD_ERROR = "reward_error"
 

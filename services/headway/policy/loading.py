@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 
 from headway.episodes.group import Segment
 from headway.errors import BadInputError
@@ -19,7 +19,7 @@ from headway.policy.hardware import Hardware
 from headway.policy.module import Policy
 from headway.policy.pack import Pack, Track
 from headway.spec.models import Model
-from headway.tasks.model_files import COMPANION_FILES
+from headway.tasks.model_files import COMPANION_FILES, cannot_load
 
 log = logging.getLogger(__name__)
 
@@ -37,21 +37,37 @@ def hardware_for(folder: Path, model: Model) -> Hardware:
     )
 
 
-def load_policy(folder: Path, hardware: Hardware, weights_dtype: torch.dtype) -> Policy:
+def load_policy(
+    folder: Path,
+    hardware: Hardware,
+    weights_dtype: torch.dtype,
+    trust_remote_code: bool = False,
+    like: Path | None = None,
+) -> Policy:
+    """With `like`, the folder gives only the weights, which must fit that model."""
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=weights_dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            folder,
+            config=AutoConfig.from_pretrained(like or folder, trust_remote_code=trust_remote_code),
+            dtype=weights_dtype,
+            use_safetensors=True,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     except (OSError, SafetensorError, ValueError) as error:
-        raise BadInputError(f"cannot load the model in {folder}: {str(error).splitlines()[0]}") from None
+        raise cannot_load(folder, error) from None
     model, report = loaded
+    odd = [name for name, *_ in report["mismatched_keys"]] + list(report["unexpected_keys"] if like else [])
+    if odd:
+        raise BadInputError(f"the weights in {folder} do not fit the configuration of model.name, such as {min(odd)}")
     if missing := sorted(report["missing_keys"]):
         raise BadInputError(f"the model in {folder} lacks {len(missing)} of its weights, such as {missing[0]}")
     # Evaluation mode turns dropout off, which would make the trainer disagree with the sampler.
     policy = Policy(model.to(hardware.device), hardware).eval()
     if not hardware.is_cpu:
         watch_gpu(hardware.device)
-    if _is_allowed_fast(model.config):
+    if _is_allowed_fast(model.config) and type(model).__module__.startswith("transformers."):
         _go_fast_if_right(policy)
     log.info(
         "loaded %s on %s, on the %s path", model.config.model_type, hardware, "fast" if policy.is_fast else "plain"

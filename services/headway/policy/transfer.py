@@ -15,12 +15,14 @@ from torch import Tensor
 from headway.policy import buckets
 from headway.policy.flat import FlatWeights, manifest_of
 from headway.runtime import rpc
+from headway.runtime.rpc import Access
 from headway.wire.weights_pb2 import FetchRequest, Manifest, WeightChunk, WeightVersion
 from headway.wire.weights_pb2_grpc import WeightsServicer, WeightsStub
 
 log = logging.getLogger(__name__)
 
 SENT = Counter("headway_trainer_weight_bytes", "Bytes of weights sent to replicas, other than by shared memory")
+_CHUNK_SECONDS = 60
 
 
 class TransferFailedError(Exception):
@@ -83,10 +85,20 @@ def _reading(*snapshots: Snapshot | None) -> Iterator[None]:
             snapshot.readers -= 1
 
 
+async def _next(chunks: AsyncIterator[WeightChunk]) -> WeightChunk:
+    try:
+        async with asyncio.timeout(_CHUNK_SECONDS):
+            return await anext(chunks)
+    except TimeoutError:
+        log.warning("the trainer has sent no weights for %d s", _CHUNK_SECONDS)
+        raise TransferFailedError from None
+
+
 class WeightClient:
     """Between hosts it keeps one copy in host memory, and changes that a bucket at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, access: Access) -> None:
+        self._access = access
         self._copy: FlatWeights | None = None
         self._held: WeightVersion | None = None
         self._failures_to_map = 0
@@ -96,11 +108,11 @@ class WeightClient:
         """Whole or not at all. Its tensors hold those weights only until the block ends."""
         # Once may be a trainer that has just died. Twice in a row is a sandbox that hides its memory.
         request = FetchRequest(held=self._held, on_this_host=address.startswith("unix:") and self._failures_to_map < 2)
-        async with rpc.channel(address) as channel:
-            call = WeightsStub(channel).Fetch(request)
+        async with rpc.channel(address, self._access) as channel:
+            call = WeightsStub(channel).Fetch(request, metadata=self._access.metadata)
             chunks = aiter(call)
             try:
-                manifest = (await anext(chunks)).manifest
+                manifest = (await _next(chunks)).manifest
                 flat = self._map(manifest) if manifest.shared_memory else await self._receive(manifest, chunks)
             except grpc.aio.AioRpcError as error:
                 if not rpc.is_outage(error):
@@ -126,7 +138,7 @@ class WeightClient:
             self._copy = FlatWeights.allocate(manifest)
         try:
             for stretch in self._copy.buckets():
-                await asyncio.to_thread(buckets.apply, (await anext(chunks)).bucket, stretch)
+                await asyncio.to_thread(buckets.apply, (await _next(chunks)).bucket, stretch)
         except buckets.ChecksumError:
             log.warning("version %d failed its checksum, and is fetched again whole", manifest.weights.version)
             raise TransferFailedError from None

@@ -12,6 +12,7 @@ import traceback
 from array import array
 from collections.abc import Collection, Mapping
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -55,7 +56,8 @@ class Function:
         if inspect.iscoroutine(result):
             result = loop.run(result)
         count = len(arguments["completions"])
-        if isinstance(result, str | Mapping) or not hasattr(result, "__iter__") or len(result := list(result)) != count:
+        is_a_series = hasattr(result, "__iter__") and not isinstance(result, str | Mapping)
+        if not is_a_series or len(result := list(islice(result, count + 1))) != count:
             raise _WrongShapeError(f"must return a list of {count} rewards, one for each answer, not {result!r:.200}")
         return [None if value is None else float(value) for value in result]
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from headway.episodes.group import Group
 from headway.episodes.outcome import DrawFailedError, Outcome
 from headway.errors import BadInputError
+from headway.runtime.redaction import redact
 from headway.runtime.user_code import UserCode, UserCodeError
 from headway.spec.models import Reward
 from headway.tasks.data import prompt_of
@@ -15,11 +16,11 @@ log = logging.getLogger(__name__)
 
 
 class Scorer:
-    def __init__(self, settings: Reward, columns: Iterable[str] | None = None, output: int | None = None) -> None:
+    def __init__(self, settings: Reward, columns: Iterable[str] | None = None, quiet: bool = False) -> None:
         """Given the data's `columns`, starting also checks that no function needs another."""
         functions = [function.model_dump() for function in settings.functions]
         setup = {"functions": functions, "columns": None if columns is None else list(columns)}
-        self._child = UserCode("headway.reward.functions", setup, output)
+        self._child = UserCode("headway.reward.functions", setup, quiet)
         self._timeout = settings.timeout_seconds
 
     async def start(self) -> None:
@@ -31,8 +32,8 @@ class Scorer:
     def close(self) -> None:
         self._child.close()
 
-    async def score(self, group: Group) -> list[float]:
-        """A reward for each episode. NaN leaves the episode out."""
+    async def score(self, group: Group) -> tuple[list[float], str]:
+        """A reward for each episode, where NaN leaves it out; and what went wrong, if a function failed."""
         prompt, count = prompt_of(group.row), len(group.episodes)
         arguments = {column: [value] * count for column, value in group.row.items() if column != "prompt"} | {
             "prompts": [prompt] * count,
@@ -46,10 +47,12 @@ class Scorer:
             reply = await self._child.call(arguments, self._timeout)
         except UserCodeError as error:
             raise DrawFailedError(Outcome.REWARD_ERROR, f"a reward function {error}") from None
+        # A traceback may quote a key, or text that cannot be sent.
+        cause = redact(reply["error"]).encode(errors="replace").decode() if reply["error"] else ""
         if all(reward is None for reward in reply["rewards"]):
-            if reply["error"]:
-                raise DrawFailedError(Outcome.REWARD_ERROR, reply["error"])
+            if cause:
+                raise DrawFailedError(Outcome.REWARD_ERROR, cause)
             raise DrawFailedError(Outcome.NO_REWARD, "every reward function returned None for every answer")
-        if reply["error"]:
-            log.warning("some answers are left out: %s", reply["error"])
-        return [math.nan if reward is None else reward for reward in reply["rewards"]]
+        if cause:
+            log.warning("some answers are left out: %s", cause)
+        return [math.nan if reward is None else reward for reward in reply["rewards"]], cause

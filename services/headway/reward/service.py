@@ -15,6 +15,7 @@ from headway.runtime.exchange import Exchange
 from headway.runtime.service import Service
 from headway.runtime.streams import Entry, StreamMissingError
 from headway.runtime.timing import TimeSpent
+from headway.runtime.user_code import LOAD_SECONDS
 from headway.wire.episodes_pb2 import Failure, Ref
 
 GROUPS = Counter("headway_reward_groups", "Groups handed on", ["result"])
@@ -32,6 +33,7 @@ _MOST_AT_ONCE = 32
 
 class Consumer:
     def __init__(self, exchange: Exchange) -> None:
+        self.turns = 0
         self._exchange = exchange
         self._name = secrets.token_hex(8)
         self._in_hand: set[bytes] = set()
@@ -42,6 +44,7 @@ class Consumer:
     async def work(self, scorer: Scorer) -> None:
         seconds = _WORK_IN_HAND_SECONDS
         while True:
+            self.turns += 1
             if not self._unscored or seconds >= _WORK_IN_HAND_SECONDS:
                 await self._hand_on()
             if not self._unscored:
@@ -88,7 +91,8 @@ class Consumer:
         else:
             try:
                 with SECONDS.time(), TIME.on("score"):
-                    ref.rewards.extend(await scorer.score(group))
+                    rewards, ref.reward_error = await scorer.score(group)
+                ref.rewards.extend(rewards)
             except DrawFailedError as error:
                 ref.failure.CopyFrom(Failure(outcome=error.outcome, detail=str(error)))
         GROUPS.labels("lost" if ref.lost else ref.failure.outcome or "scored").inc()
@@ -108,4 +112,7 @@ async def serve(service: Service) -> None:
     for result in ("scored", Outcome.REWARD_ERROR):  # Prometheus sees no rise in a series that starts at 1.
         GROUPS.labels(result)
     service.ready = True
-    await service.until_stopped(consumer.hold_entries(), *map(consumer.work, scorers))
+    # Each call has its own deadline, and may have to load the functions again first.
+    longest_call = service.spec.reward.timeout_seconds + LOAD_SECONDS
+    with service.watchdog.stage("scoring", lambda: consumer.turns, longest_call):
+        await service.until_stopped(consumer.hold_entries(), *map(consumer.work, scorers))

@@ -11,9 +11,11 @@ from prometheus_client import Counter, Gauge
 
 from headway.episodes.outcome import DrawFailedError
 from headway.policy.transfer import TransferFailedError, WeightClient
-from headway.rollout.engines.interface import Engine
+from headway.rollout.engines.interface import Engine, Request
 from headway.rollout.single_turn import play
 from headway.runtime.exchange import Exchange
+from headway.runtime.rpc import Access
+from headway.runtime.watchdog import Watchdog
 from headway.tasks.chat import Chat
 from headway.wire.control_pb2 import Directive, Lease, ReplicaStatus
 from headway.wire.control_pb2_grpc import ControllerStub
@@ -31,29 +33,41 @@ ASYNC_RATIO = Gauge("headway_rollout_async_ratio", "The async ratio that the con
 _STATUS_SECONDS = 0.5
 
 
+async def passes_trial(engine: Engine, watchdog: Watchdog) -> bool:
+    """Whether the engine can sample one token."""
+    with watchdog.stage("generation", lambda: engine.progress):
+        answers = await engine.generate(Request([0], 1, 1, 1.0, frozenset(), 0))
+    return bool(answers and answers[0].ids)
+
+
 class Replica:
-    def __init__(self, engine: Engine, chat: Chat, exchange: Exchange) -> None:
+    def __init__(self, engine: Engine, chat: Chat, exchange: Exchange, access: Access, watchdog: Watchdog) -> None:
         self._engine = engine
         self._chat = chat
         self._exchange = exchange
+        self._access = access
+        self._watchdog = watchdog
+        self._healthy = False
         self._directive = Directive()
         self._held = WeightVersion()
-        self._weights = WeightClient()
+        self._weights = WeightClient(access)
         self._working: dict[int, tuple[Attempt, asyncio.Task[None]]] = {}
         self._generated: list[Attempt] = []
         self._directed, self._has_news = asyncio.Event(), asyncio.Event()
 
     async def attach(self, channel: grpc.aio.Channel) -> None:
         """Returns when the connection is lost. The controller then leases again all that was in hand."""
-        call = ControllerStub(channel).Attach(self._statuses(), wait_for_ready=True)
+        call = ControllerStub(channel).Attach(self._statuses(), metadata=self._access.metadata, wait_for_ready=True)
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._keep_weights_fresh())
+                tasks.create_task(self._prove_health())
                 async for directive in call:
                     self._follow(directive, tasks)
                 raise ConnectionResetError
-        except* (grpc.aio.AioRpcError, ConnectionResetError):
-            log.warning("lost the controller; attaching again")
+        except* (grpc.aio.AioRpcError, ConnectionResetError) as errors:
+            first = errors.exceptions[0]
+            log.warning("lost the controller: %s", first.details() if isinstance(first, grpc.aio.AioRpcError) else "")
         finally:
             call.cancel()
 
@@ -76,18 +90,25 @@ class Replica:
 
     async def _fulfil(self, lease: Lease, ref: Ref) -> None:
         try:
-            group = await play(lease, self._chat, self._engine)
+            with self._watchdog.stage("generation", lambda: self._engine.progress):
+                group = await play(lease, self._chat, self._engine)
+            await self._exchange.store.put(ref, group)
         except DrawFailedError as error:
             ref.failure.CopyFrom(Failure(outcome=error.outcome, detail=str(error)))
             await self._exchange.scored.add(ref)
         else:
             versions = group.sampled_versions()
             ref.answer_tokens, ref.oldest_version = len(versions), int(versions.min())
-            await self._exchange.store.put(ref, group)
             await self._exchange.generated.add(ref)
             TOKENS.inc(len(versions))
         del self._working[lease.attempt.draw]
         self._generated.append(lease.attempt)  # It can wait for the next status: the ref is what moves the run on.
+
+    async def _prove_health(self) -> None:
+        while True:
+            await asyncio.sleep(_STATUS_SECONDS)
+            if self._directive.benched:
+                self._healthy = await passes_trial(self._engine, self._watchdog)
 
     async def _keep_weights_fresh(self) -> None:
         while True:
@@ -109,7 +130,8 @@ class Replica:
             wanted = self._directive.weights
             if (snapshot.weights.run, snapshot.weights.incarnation) != (wanted.run, wanted.incarnation):
                 raise TransferFailedError
-            await self._engine.update_weights(snapshot.flat.tensors, snapshot.weights.version)
+            with self._watchdog.stage("loading new weights"):
+                await self._engine.update_weights(snapshot.flat.tensors, snapshot.weights.version)
         self._held = snapshot.weights
         VERSION.set(self._held.version)
         self._has_news.set()
@@ -123,6 +145,7 @@ class Replica:
             progressing = [attempt for attempt, _ in self._working.values()] if moved else []
             generated, self._generated = self._generated, []
             LEASES_HELD.set(len(self._working))
-            yield ReplicaStatus(weights=self._held, progressing=progressing, generated=generated)
+            healthy, self._healthy = self._healthy, False
+            yield ReplicaStatus(weights=self._held, progressing=progressing, generated=generated, healthy=healthy)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._has_news.wait(), _STATUS_SECONDS)

@@ -4,9 +4,10 @@ import asyncio
 import gc
 import sys
 
+from headway.errors import FaultError
 from headway.policy.cores import compute
 from headway.rollout.engines import ENGINES
-from headway.rollout.replica import Replica
+from headway.rollout.replica import Replica, passes_trial
 from headway.runtime import rpc
 from headway.runtime.exchange import Exchange
 from headway.runtime.service import Service
@@ -17,7 +18,7 @@ from headway.tasks.model_files import fetch_model
 async def serve(service: Service) -> None:
     spec = service.spec
     folder = service.model_folder or await asyncio.to_thread(fetch_model, spec.model)
-    chat = await asyncio.to_thread(Chat, folder)
+    chat = await asyncio.to_thread(Chat, folder, spec.model.trust_remote_code)
     engine = await compute(ENGINES[spec.rollout.engine], service, folder)
     # The engine's thread must not stand still for long: neither for this one, nor for a search through torch's objects.
     sys.setswitchinterval(0.0005)
@@ -25,10 +26,14 @@ async def serve(service: Service) -> None:
     exchange = Exchange(service.redis_url, service.run_id)
 
     async def stay_attached() -> None:
-        async with rpc.channel(service.controller_address) as channel:
-            while True:
-                await Replica(engine, chat, exchange).attach(channel)
-                await asyncio.sleep(0.1)
+        # A replica that dies of any work must not take leases each time that it is started.
+        if not await passes_trial(engine, service.watchdog):
+            raise FaultError("the engine returned nothing for a trial prompt")
+        service.ready = True
+        # The channel backs off by itself. The wait has no end here, because the trainer's and the controller's have.
+        while True:
+            async with rpc.channel(service.controller_address, service.access) as channel:
+                await Replica(engine, chat, exchange, service.access, service.watchdog).attach(channel)
+            await asyncio.sleep(0.2)
 
-    service.ready = True
     await service.until_stopped(engine.run(), stay_attached())

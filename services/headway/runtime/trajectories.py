@@ -7,7 +7,10 @@ from typing import Protocol
 from redis.asyncio import Redis
 
 from headway.episodes.group import Group
+from headway.episodes.outcome import DrawFailedError, Outcome
 from headway.wire.episodes_pb2 import Ref
+
+MOST_PAYLOAD_BYTES = 256 << 20
 
 
 class PayloadLostError(Exception):
@@ -27,7 +30,8 @@ class TrajectoryStore(Protocol):
             raise PayloadLostError(f"the payload of draw {refs[groups.index(None)].attempt.draw} is missing or damaged")
         return [group for group in groups if group]
 
-    async def release(self, refs: Sequence[Ref]) -> None: ...
+    async def release(self, refs: Sequence[Ref]) -> None:
+        """Also the same draws' earlier attempts: a replica may have died between storing one and telling of it."""
 
 
 class RedisStore(TrajectoryStore):
@@ -36,11 +40,15 @@ class RedisStore(TrajectoryStore):
         self._prefix = prefix
         self._lifetime = lifetime_seconds
 
-    def _key(self, ref: Ref) -> str:
-        return f"{self._prefix}:{ref.incarnation.owner}.{ref.incarnation.join}:{ref.attempt.draw}.{ref.attempt.number}"
+    def _key(self, ref: Ref, attempts_back: int = 0) -> str:
+        attempt = f"{ref.attempt.draw}.{ref.attempt.number - attempts_back}"
+        return f"{self._prefix}:{ref.incarnation.owner}.{ref.incarnation.join}:{attempt}"
 
     async def put(self, ref: Ref, group: Group) -> None:
         payload = group.to_bytes()
+        if len(payload) > MOST_PAYLOAD_BYTES:
+            size = f"{len(payload) >> 20} MiB, and the limit is {MOST_PAYLOAD_BYTES >> 20} MiB"
+            raise DrawFailedError(Outcome.GROUP_TOO_LARGE, f"the group takes {size}; lower groupSize or maxTokens")
         ref.size, ref.checksum = len(payload), zlib.crc32(payload)
         await self._redis.set(self._key(ref), payload, ex=self._lifetime)
 
@@ -54,4 +62,4 @@ class RedisStore(TrajectoryStore):
 
     async def release(self, refs: Sequence[Ref]) -> None:
         if refs:
-            await self._redis.unlink(*map(self._key, refs))
+            await self._redis.unlink(*(self._key(ref, back) for ref in refs for back in range(ref.attempt.number or 1)))

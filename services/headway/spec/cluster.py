@@ -10,6 +10,7 @@ ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$", m
 QUANTITY_PATTERN = r"^[0-9]+(\.[0-9]+)?([KMGTP]i|[mkMGTP])?$"
 Quantity = Annotated[str, Field(pattern=QUANTITY_PATTERN)]
 PodTemplate = dict[str, Any]
+STORE_URL_PATTERN = r"^(s3|gs|az)://[^/@]+/.+"
 
 _ONE_PLACE = "give `url` or `claimName`, not both"
 _NOT_OURS = "`deleteWithRun` applies only to a claim that the operator makes, so not with `url` or `claimName`"
@@ -30,7 +31,7 @@ class Pods(Section):
 
 
 class Storage(Section):
-    url: Annotated[str, Field(pattern=r"^(s3|gs|az)://[^/@]+/.+", max_length=4096)] | None = None
+    url: Annotated[str, Field(pattern=STORE_URL_PATTERN, max_length=4096)] | None = None
     """The run folder on an object store, such as `s3://bucket/runs/sums`. Keys come from the trainer's environment."""
     claim_name: ObjectName | None = None
     """A PersistentVolumeClaim of your own. The run folder is the folder in it with the run's name."""

@@ -1,6 +1,7 @@
 """From a YAML file and `--set` options to a checked `TrainingRun` whose paths are absolute."""
 
 from collections.abc import Hashable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,10 @@ from headway.registry import suggest
 from headway.spec.models import Spec, TrainingRun
 from headway.spec.schema import keys_of, known_part, section_in
 from headway.spec.section import Section
+
+_MOST_BYTES = 1 << 20
+_MOST_VALUES = 100_000
+"""With each alias counted in full: nine lines of them can stand for a billion."""
 
 
 def load_run(path: Path, overrides: Sequence[str] = (), base: Path | None = None) -> TrainingRun:
@@ -44,6 +49,15 @@ def _checked(document: dict[str, Any], source: str) -> TrainingRun:
 class _Loader(yaml.SafeLoader):
     """PyYAML keeps the last of two equal keys, which would silently drop a whole block of settings."""
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        found = [node]
+        for each in found:
+            if isinstance(each, yaml.CollectionNode):
+                found += chain.from_iterable(each.value) if isinstance(each, yaml.MappingNode) else each.value
+            if len(found) > _MOST_VALUES:
+                raise yaml.MarkedYAMLError(problem=f"it has over {_MOST_VALUES:,} values, which is the limit")
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, _ in node.value:
@@ -56,12 +70,17 @@ class _Loader(yaml.SafeLoader):
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        documents = [found for found in yaml.load_all(path.read_bytes(), _Loader) if found is not None]
+        with path.open("rb") as file:
+            if len(text := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
+                raise BadInputError(f"{path} is over {_MOST_BYTES >> 20} MiB, which is the limit for a run file")
+        documents = [found for found in yaml.load_all(text, _Loader) if found is not None]
     except OSError as error:
         raise BadInputError(f"cannot read the run file {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise BadInputError(f"{path}{line}: {error.problem}") from None
+    except RecursionError:
+        raise BadInputError(f"{path} is nested too deeply") from None
     except (yaml.YAMLError, ValueError) as error:
         raise BadInputError(f"{path} is not readable YAML: {str(error).splitlines()[0]}") from None
     if len(documents) != 1 or not isinstance(documents[0], dict):
@@ -75,7 +94,7 @@ def _override(document: dict[str, Any], override: str) -> None:
         raise BadInputError(f"--set {override}: expected PATH=VALUE, such as algorithm.groupSize=4")
     try:
         value = yaml.load(text, _Loader)
-    except (yaml.YAMLError, ValueError):
+    except (yaml.YAMLError, ValueError, RecursionError):
         raise BadInputError(f"--set {path}: the value is not valid YAML; put it in quotes") from None
     *parents, last = ["spec", *path.replace("[", ".").replace("]", "").split(".")]
     node: Any = document
@@ -115,6 +134,8 @@ def _resolve_paths(spec: dict[str, Any], base: Path) -> None:
 
     if "://" not in spec["data"]["train"]:
         spec["data"]["train"] = str(beside(spec["data"]["train"]))
+    if spec.get("startFrom") and "://" not in spec["startFrom"]:
+        spec["startFrom"] = str(beside(spec["startFrom"]))
     model = spec["model"]["name"]
     if model.startswith((".", "/", "~")) or beside(model).is_dir():
         spec["model"]["name"] = str(beside(model))

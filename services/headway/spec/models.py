@@ -14,6 +14,7 @@ _NO_FUNCTION = "give `name` for a built-in reward, or `python: FILE.py:function`
 _CUT_TAIL = "must be 1 for training, or importance ratios would be wrong; lower `temperature` instead"
 _ONE_URL = "give `url` or `urlSecret`, not both"
 _NO_FILES = "is a relative path: use `headway submit`, or name a ConfigMap that holds it in files.configMaps"
+_Replicas = Annotated[StrictInt, Field(ge=1, le=4096)]
 
 
 class Model(Section):
@@ -25,6 +26,8 @@ class Model(Section):
     """What to compute in. `auto` is bfloat16 where the hardware has it natively. Trained weights stay in float32."""
     gpu_kernels: bool = True
     """On a GPU, use Triton attention, compiled layers and CUDA graphs. Turn it off only to rule them out in a fault."""
+    trust_remote_code: bool = False
+    """Run the Python files that come with the model, with your rights. Pin `revision` to a commit if you do."""
 
     immutable: ClassVar = ("name", "revision")
 
@@ -67,7 +70,9 @@ class Reward(Pods):
     """An answer's reward is the weighted sum of these."""
     timeout_seconds: Positive = 120
     """How long the functions may take over one group before their process is killed."""
-    replicas: Count = 1
+    max_error_share: Share = 0.1
+    """The run fails when more than this share of answers is left out for want of a reward, five steps in a row."""
+    replicas: _Replicas = 1
     """The number of reward services."""
 
 
@@ -83,9 +88,9 @@ class Correction(Section):
 class Algorithm(Section):
     name: Text = "grpo"
     """A registered algorithm: `grpo`."""
-    group_size: Count = 8
+    group_size: Annotated[StrictInt, Field(ge=1, le=4096)] = 8
     """Answers sampled for each prompt."""
-    prompts_per_step: Count = 8
+    prompts_per_step: Annotated[StrictInt, Field(ge=1, le=65536)] = 8
     """Groups in each step's batch."""
     learning_rate: Annotated[float, Field(ge=0)] = 1e-6
     """AdamW's learning rate, once it is warmed up."""
@@ -145,12 +150,16 @@ class AdaptiveAsync(Section):
 class Checkpoint(Section):
     every_steps: Count = 10
     """Steps between checkpoints. One is also saved at the end, and when the run is stopped."""
+    every_minutes: Positive = 15
+    """A checkpoint is also due this long after the last one, so that slow steps put little at risk."""
     keep: Count = 2
-    """How many of the newest checkpoints are kept."""
+    """How many of the newest checkpoints are kept. A damaged one is skipped for the one before."""
+    keep_models: bool = False
+    """Keep the `model/` of every older checkpoint too."""
 
 
 class Rollout(Pods):
-    replicas: Count = 1
+    replicas: _Replicas = 1
     """The number of rollout services, each with its own copy of the model."""
     engine: Text = "builtin"
     """A registered engine: `builtin`."""
@@ -187,10 +196,14 @@ class Spec(Section):
     """How answers are scored."""
     steps: Count
     """How many batches to train on."""
+    start_from: Text | None = None
+    """Take the first weights from another run of this model: its run folder or one checkpoint, as a path or URL."""
     seed: Annotated[StrictInt, Field(ge=0, lt=2**32)] = 0
     """Fixes the order of the rows, and the random numbers of each draw's answers."""
     stall_seconds: Annotated[float, Field(ge=3)] = 900
-    """The run fails when the trainer has waited this long with no progress. An idle lease lapses in a third of it."""
+    """The run fails after this long with no progress, or no storage. A stuck part is restarted after a third of it."""
+    startup_seconds: Count = 1800
+    """How long a service may take to get ready. A local one is then restarted; on a cluster, the run fails."""
     algorithm: Algorithm = Algorithm()
     """How rewards become updates."""
     sampling: Sampling = Sampling()
@@ -219,8 +232,8 @@ class Spec(Section):
     """Cluster only. Without it, each pod downloads the model for itself."""
     suspend: bool = False
     """Cluster only. While true, the run is saved and has no pods."""
-    startup_seconds: Count = 1800
-    """Cluster only. The run fails, and frees its pods, when some role has had no ready pod for this long."""
+    tls: bool = False
+    """Cluster only. Encrypt gRPC and the run's own Redis, with certificates that the operator makes."""
     deadline_seconds: Count | None = None
     """Cluster only. The run is saved and fails this long after it started or resumed."""
     ttl_seconds_after_finished: Annotated[StrictInt, Field(ge=0, lt=2**31)] | None = None
@@ -232,7 +245,23 @@ class Spec(Section):
         "has(self.files) || self.reward.functions.all(f, !has(f.python) || f.python.startsWith('/'))": (
             f"a reward's file {_NO_FILES}"
         ),
+        "!has(self.startFrom) || self.startFrom.matches('^(/|(s3|gs|az)://[^/@]+/.|pvc://[-.a-z0-9]+/.)')": (
+            "on a cluster, startFrom is an object store's URL, pvc://CLAIM/FOLDER, or an absolute path"
+        ),
+        "!has(self.startFrom) || (has(oldSelf.startFrom) && self.startFrom == oldSelf.startFrom)": (
+            "startFrom can only be removed, because the run's checkpoints depend on it; start a run with another name"
+        ),
     }
+
+    @property
+    def patience_seconds(self) -> float:
+        """How long a stage of a service may make no progress."""
+        return max(5, self.stall_seconds / 3)
+
+    @property
+    def silence_seconds(self) -> float:
+        """How long a running service may leave its health check unanswered."""
+        return min(60, self.patience_seconds)
 
 
 class Metadata(Section):

@@ -14,20 +14,20 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from headway.episodes.group import Message
 from headway.episodes.outcome import DrawFailedError, Outcome
-from headway.errors import BadInputError
 from headway.tasks.data import Prompt
+from headway.tasks.model_files import cannot_load
 
 _QUESTION, _REPLY = "\ue000question", "\ue000reply"
 _FIRST_MARK = re.compile(r"<[^>]*>|\[[^\]]*\]|\S+")
 
 
 class Chat:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code).get_text_config()
+            self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         except (OSError, ValueError) as error:
-            raise BadInputError(f"cannot load the model in {folder}: {str(error).splitlines()[0]}") from None
+            raise cannot_load(folder, error) from None
         self.context: int | None = getattr(config, "max_position_embeddings", None)
         self._bos: str = self._tokenizer.bos_token or ""
 
@@ -73,6 +73,12 @@ class Chat:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
 
     def _tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # Megabytes take many seconds, so the beginning is tried first. Few tokens have 16 characters.
+        if self.context and len(text) > 16 * self.context:
+            begun = self._tokenizer.encode(text[: 16 * self.context], verbose=False)
+            if len(begun) > 2 * self.context:
+                detail = f"the prompt is too long: {len(text):,} characters, for a context of {self.context} tokens"
+                raise DrawFailedError(Outcome.PROMPT_TOO_LONG, detail)
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
 
     def _render(self, messages: list[Message]) -> str:

@@ -1,10 +1,14 @@
 """The training rows, and which of them each draw is."""
 
 import hashlib
+import io
 import json
+import logging
 import re
 from collections import Counter
-from functools import lru_cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +19,7 @@ from headway.episodes.group import Message, Row
 from headway.errors import BadInputError
 
 Prompt = str | list[Message]
+_MOST_ROW_BYTES = 16 << 20
 
 
 def prompt_of(row: Row) -> Prompt:
@@ -42,11 +47,16 @@ class Dataset:
         """For each column, the number of rows that give it a value."""
         self.has_messages = False
         self._lines: list[str] = []
-        lines = _read(source).splitlines()
-        source = _without_secrets(source)
+        # Latin-1 gives one character for each byte, so that a line is measured, and blamed, before it is decoded.
+        with _opened(source) as stream, io.TextIOWrapper(stream, "latin-1") as text:
+            self._add_all(iter(partial(text.readline, _MOST_ROW_BYTES + 2), ""), _without_secrets(source))
+
+    def _add_all(self, lines: Iterator[str], source: str) -> None:
         for number, line in enumerate(lines, 1):
             try:
-                self._add(line.decode("utf-8-sig").strip())
+                if len(line) > _MOST_ROW_BYTES + 1:
+                    raise ValueError(f"the row is over {_MOST_ROW_BYTES >> 20} MiB, which is the limit")
+                self._add(line.encode("latin-1").decode("utf-8-sig").strip())
             except UnicodeError:
                 raise BadInputError(f"{source}, line {number}: not UTF-8 text; save the file as UTF-8 JSONL") from None
             except json.JSONDecodeError as error:
@@ -81,23 +91,40 @@ class Dataset:
         return digest.hexdigest()
 
 
-def _read(source: str) -> bytes:
+@contextmanager
+def _opened(source: str) -> Iterator[Any]:
+    """As a stream of bytes."""
     if "://" not in source:
         try:
-            return Path(source).read_bytes()
+            with Path(source).open("rb") as file:
+                yield file
         except OSError as error:
             raise BadInputError(f"cannot read the data file {source}: {error.strerror}") from None
+        return
     if not source.startswith(("http://", "https://")):
         raise BadInputError("data.train must be a path, or an http or https URL")
     import requests
+    import urllib3
 
+    cannot = f"cannot download {_without_secrets(source)}"
+    retry = urllib3.Retry(
+        4,
+        backoff_factor=0.5,
+        status_forcelist=(429, 500, 502, 503, 504),
+        raise_on_status=False,
+        respect_retry_after_header=False,
+    )
+    logging.getLogger("urllib3").setLevel(logging.ERROR)  # Its warnings, like the errors' text, quote the URL's query.
     try:
-        response = requests.get(source, timeout=60)
-    except requests.RequestException as error:  # Its text quotes the URL's query.
-        raise BadInputError(f"cannot download {_without_secrets(source)}: {type(error).__name__}") from None
-    if not response.ok:
-        raise BadInputError(f"cannot download {_without_secrets(source)}: the server answered {response.status_code}")
-    return response.content
+        with requests.Session() as session:
+            for scheme in ("http://", "https://"):
+                session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+            if not (response := session.get(source, timeout=60, stream=True)).ok:
+                raise BadInputError(f"{cannot}: the server answered {response.status_code}")
+            response.raw.decode_content, response.raw.auto_close = True, False
+            yield response.raw
+    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        raise BadInputError(f"{cannot}: {type(error).__name__}") from None
 
 
 def _without_secrets(source: str) -> str:

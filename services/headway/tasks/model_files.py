@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from headway.errors import BadInputError, RunFailedError
+from headway.errors import BadInputError, FaultError
 from headway.spec.models import Model
 
 COMPANION_FILES = (
@@ -45,11 +45,18 @@ def fetch_model(model: Model) -> Path:
     if not folder.is_absolute():
         from huggingface_hub import snapshot_download
 
-        patterns = ["config.json", *_WEIGHT_FILES, *COMPANION_FILES]
+        patterns = ["config.json", *_WEIGHT_FILES, *COMPANION_FILES, *["*.py"] * model.trust_remote_code]
         with _asking_the_hub(model):
             folder = Path(snapshot_download(model.name, revision=model.revision, allow_patterns=patterns))
     _check_folder(folder, model.name)
     return folder
+
+
+def cannot_load(folder: Path, error: Exception) -> BadInputError:
+    cause = str(error).partition("\n")[0]
+    if "trust_remote_code" in str(error):
+        cause = "it needs its own Python code to be run; if you trust that code, set model.trustRemoteCode to true"
+    return BadInputError(f"cannot load the model in {folder}: {cause}")
 
 
 def has_chat_template(model: Model) -> bool:
@@ -111,7 +118,7 @@ def _asking_the_hub(model: Model) -> Iterator[None]:
         status = error.response.status_code
         raise BadInputError(f"{unknown} the hub answered {status}; for a private model, set HF_TOKEN") from None
     except Exception as error:  # A full disk or a lost connection; the hub's HTTP library differs between releases.
-        raise RunFailedError(f"cannot download the model '{model.name}': {error}") from error
+        raise FaultError(f"cannot download the model '{model.name}': {error}") from error
 
 
 def _check_folder(folder: Path, name: str) -> None:

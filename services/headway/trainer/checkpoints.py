@@ -8,7 +8,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from headway.policy.loading import save_policy
-from headway.runtime.storage import FORMAT_VERSION, check_format
+from headway.runtime.storage.format import decode_json, encode_json
 from headway.trainer.learner import Learner
 
 
@@ -28,14 +28,13 @@ def write_checkpoint(folder: Path, learner: Learner, position: Position, base_mo
         for kind, tensor in learner.optimizer.state.get(weight, {}).items()
     }
     save_file(moments, folder / "optimizer.safetensors")
-    state = {"format": FORMAT_VERSION, "step": position.step, "cursor": json.loads(position.cursor_json)}
-    (folder / "state.json").write_text(json.dumps(state))
+    state = {"step": position.step, "cursor": json.loads(position.cursor_json)}
+    (folder / "state.json").write_bytes(encode_json(state))
 
 
 def restore(folder: Path, learner: Learner) -> Position:
     """Everything but the weights: the learner's policy is one that was loaded from the checkpoint's `model/`."""
-    state = json.loads((folder / "state.json").read_bytes())
-    check_format(state, str(folder))
+    state = decode_json((folder / "state.json").read_bytes(), f"{folder}/state.json")
     indices = {name: index for index, name in enumerate(learner.policy.named_weights())}
     moments: dict[int, dict[str, Any]] = {}
     for key, tensor in load_file(folder / "optimizer.safetensors").items():

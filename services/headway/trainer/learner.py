@@ -59,10 +59,16 @@ class Learner:
         elif policy.is_fast and policy.hardware.dtype == torch.float32:
             train_through_onednn(policy)
 
-    def step(self, batch: Sequence[ScoredGroup], version: int, pace: Callable[[], None] = lambda: None) -> StepResult:
+    def step(
+        self,
+        batch: Sequence[ScoredGroup],
+        version: int,
+        pace: Callable[[], None] = lambda: None,
+        before_update: Callable[[], None] = lambda: None,
+    ) -> StepResult:
         """Train on the batch, from weights of `version`.
 
-        `pace` is called many times in each forward and backward pass. If it raises, no weight has changed.
+        `pace` is called many times in both passes. If it or `before_update` raises, no weight has changed.
         """
         settings = self._spec.algorithm
         learning_rate = settings.learning_rate * min(1, (version + 1) / max(1, settings.warmup_steps))
@@ -70,6 +76,7 @@ class Learner:
             loss, observed = self.accumulate_gradient(batch, version, pace)
             if observed:
                 self._check_agreement(observed)
+                before_update()
             norm = self.update(learning_rate) if observed else 0.0
         finally:
             self.optimizer.zero_grad()

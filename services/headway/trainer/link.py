@@ -1,14 +1,13 @@
 """The trainer's calls to the controller."""
 
-import asyncio
 from collections.abc import Awaitable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import grpc
 
-from headway.errors import RunFailedError
+from headway.errors import FaultError, RunFailedError
 from headway.runtime import rpc
-from headway.runtime.storage import SupersededError
+from headway.runtime.storage.history import SupersededError
 from headway.wire import control_pb2 as wire
 from headway.wire.control_pb2_grpc import ControllerStub
 from headway.wire.weights_pb2 import WeightVersion
@@ -17,7 +16,7 @@ Reply = TypeVar("Reply")
 _DEADLINE_SECONDS = 120
 
 
-class ControllerAwayError(Exception):
+class ControllerAwayError(FaultError):
     """The call may or may not have arrived."""
 
 
@@ -26,18 +25,19 @@ class MustJoinError(Exception):
 
 
 class Link:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
+    def __init__(self, channel: grpc.aio.Channel, access: rpc.Access) -> None:
         self._stub = ControllerStub(channel)
+        self._options: dict[str, Any] = {"timeout": _DEADLINE_SECONDS, "metadata": access.metadata}
 
     async def join(self, request: wire.JoinRequest) -> None:
-        await _answer(self._stub.Join(request, timeout=_DEADLINE_SECONDS))
+        await _answer(self._stub.Join(request, **self._options))
 
     async def next_batch(self, weights: WeightVersion) -> wire.Batch | None:
-        reply = await _answer(self._stub.NextBatch(wire.BatchRequest(weights=weights), timeout=_DEADLINE_SECONDS))
+        reply = await _answer(self._stub.NextBatch(wire.BatchRequest(weights=weights), **self._options))
         return reply.batch if reply.HasField("batch") else None
 
     async def report(self, report: wire.StepReport) -> None:
-        await _answer(self._stub.ReportStep(report, timeout=_DEADLINE_SECONDS))
+        await _answer(self._stub.ReportStep(report, **self._options))
 
 
 async def _answer(call: Awaitable[Reply]) -> Reply:
@@ -52,5 +52,4 @@ async def _answer(call: Awaitable[Reply]) -> Reply:
             raise RunFailedError(error.details()) from None
         if not rpc.is_outage(error):
             raise
-    await asyncio.sleep(0.1)
-    raise ControllerAwayError
+        raise ControllerAwayError(f"cannot reach the controller: {error.details()}") from None

@@ -1,5 +1,6 @@
 """The training loop: join, take a batch, step, publish, report, save."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
@@ -7,9 +8,10 @@ from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
 
 from headway.episodes.outcome import Outcome
-from headway.errors import RunFailedError
+from headway.errors import FaultError, RunFailedError
 from headway.policy.cores import CoreShare, compute
 from headway.policy.transfer import WeightServer
 from headway.runtime.exchange import Exchange
@@ -18,8 +20,9 @@ from headway.runtime.trajectories import PayloadLostError
 from headway.trainer.checkpoints import Position
 from headway.trainer.learner import StepResult
 from headway.trainer.link import ControllerAwayError, Link, MustJoinError
-from headway.trainer.reporting import TIME, report_checkpoint, report_step
+from headway.trainer.reporting import TIME, report_step
 from headway.trainer.samples import ScoredGroup
+from headway.trainer.saver import Saver
 from headway.trainer.state import TrainerState
 from headway.trainer.tracing import tracing
 from headway.wire.control_pb2 import Batch, JoinRequest, StepReport
@@ -33,13 +36,15 @@ _MOST_JOINS_WITHOUT_A_STEP = 5
 
 
 class TrainingLoop:
-    def __init__(self, service: Service, state: TrainerState, link: Link, weights: WeightServer) -> None:
+    def __init__(self, service: Service, state: TrainerState, saver: Saver, link: Link, weights: WeightServer) -> None:
         self._service = service
         self._state = state
+        self._saver = saver
         self._link = link
         self._weights = weights
         self._store = Exchange(service.redis_url, service.run_id).store
         self._cores = CoreShare(service.cores_folder if state.learner.policy.hardware.is_cpu else None)
+        self._operations = 0
         self._joins = 0
         self._joins_without_a_step = 0
         self._joined = False
@@ -53,11 +58,15 @@ class TrainingLoop:
 
     async def run(self) -> None:
         """Until the last step, or until the service is told to stop."""
+        patiently = AsyncRetrying(  # Every call to the controller can be made again.
+            retry=retry_if_exception_type(ControllerAwayError),
+            wait=wait_random_exponential(0.05, 1),
+            stop=stop_after_delay(self._service.spec.stall_seconds),
+            reraise=True,
+        )
         while not self.finished and not self._service.stopping.is_set():
             try:
-                await self._advance()
-            except ControllerAwayError:
-                continue  # Every call can be made again.
+                await patiently(self._advance)
             except (MustJoinError, PayloadLostError) as error:
                 log.warning("joining again: %s", error)
                 self._joined = False
@@ -65,14 +74,12 @@ class TrainingLoop:
                 return
 
     async def _advance(self) -> None:
+        await self._saver.save_if_due()
         if not self._joined:
             return await self._join()
         if self._unreported:
             await self._wait_for(self._link.report(self._unreported))
             self._unreported = None
-        if self._state.position.step % self._service.spec.checkpoint.every_steps == 0:
-            await self._compute("save", self._state.save)
-            report_checkpoint(self._service.progress, self._state.storage)
         if batch := await self._wait_for(self._link.next_batch(self._version())):
             await self._train_on(batch)
 
@@ -80,9 +87,9 @@ class TrainingLoop:
         if self._joins_without_a_step == _MOST_JOINS_WITHOUT_A_STEP:
             raise RunFailedError(
                 f"the trainer joined {self._joins_without_a_step} times without finishing a step: "
-                "the controller keeps restarting, or Redis keeps losing data"
+                "the controller keeps restarting, or Redis keeps losing data, as it does when it is full and may evict"
             )
-        self._state.storage.check_owner()
+        await self._wait_for(asyncio.to_thread(self._state.storage.history.check_owner))
         # A try whose answer was lost may have started an incarnation, so each try takes a new number.
         self._joins += 1
         self._unreported = None
@@ -93,14 +100,18 @@ class TrainingLoop:
             weights_address=self._service.trainer_address,
         )
         await self._wait_for(self._link.join(request))
-        self._state.storage.clear_result()
+        await self._wait_for(asyncio.to_thread(self._state.storage.clear_result))
         self._joined = self._service.ready = True
         self._joins_without_a_step += 1
 
     async def _train_on(self, batch: Batch) -> None:
         if self._first_lease_at is None:
             self._first_lease_at = time.monotonic() - batch.seconds_since_first_lease
-        payloads = await self._wait_for(self._store.get(batch.refs))
+        try:
+            async with asyncio.timeout(self._service.spec.stall_seconds):
+                payloads = await self._wait_for(self._store.get(batch.refs))
+        except TimeoutError:
+            raise FaultError(f"Redis did not give the batch in {self._service.spec.stall_seconds:g} s") from None
         groups = [ScoredGroup(group, np.array(ref.rewards)) for group, ref in zip(payloads, batch.refs, strict=True)]
         result = await self._compute("train", lambda: self._step(groups))
 
@@ -123,12 +134,20 @@ class TrainingLoop:
         def pace() -> None:
             if self._service.stopping.is_set():
                 raise StoppedError
+            self._operations += 1
             self._cores.adjust()
+
+        def before_update() -> None:
+            while not self._saver.has_read_the_tensors.wait(0.1):
+                pace()
 
         done = self._state.position.step
         traced = done + 1 in (self._service.spec.trainer.profile_steps or ())
-        with tracing(self._state.storage, done + 1) if traced else nullcontext():
-            return self._state.learner.step(groups, done, pace)
+        with (
+            tracing(self._state.storage.store, done + 1) if traced else nullcontext(),
+            self._service.watchdog.stage(f"training step {done + 1}", lambda: self._operations),
+        ):
+            return self._state.learner.step(groups, done, pace, before_update)
 
     async def _publish(self) -> None:
         newest, version = self._weights.newest, self._version()
@@ -136,7 +155,8 @@ class TrainingLoop:
             newest.weights = version
             return
         flat = self._weights.take_spare()
-        await self._compute("publish", lambda: flat.fill(self._state.learner.policy.named_weights()))
+        with self._service.watchdog.stage("publishing weights"):
+            await self._compute("publish", lambda: flat.fill(self._state.learner.policy.named_weights()))
         self._weights.publish(flat, version)
 
     def _version(self) -> WeightVersion:

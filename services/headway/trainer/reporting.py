@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
-from headway.runtime.storage import RunStorage
+from headway.runtime.storage.run import RunStorage
 from headway.runtime.timing import TimeSpent
 from headway.wire.live_pb2 import Progress
 

@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from obstore.exceptions import BaseError as StoreError
 from torch.profiler import profile
 
-from headway.runtime.storage import RunStorage
+from headway.errors import ExplainedError
+from headway.runtime.storage.store import Store
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
-def tracing(storage: RunStorage, step: int) -> Iterator[None]:
+def tracing(store: Store, step: int) -> Iterator[None]:
     with profile(record_shapes=True) as profiler:
         yield
     try:
         with tempfile.TemporaryDirectory() as folder:
             profiler.export_chrome_trace(f"{folder}/step-{step:06}.json.gz")
-            storage.upload(Path(folder), "traces")
-    except (OSError, StoreError) as error:  # The step is made, and is worth more than its trace.
+            store.upload(Path(folder), "traces")
+    except (OSError, ExplainedError) as error:  # The step is made, and is worth more than its trace.
         log.warning("cannot write the trace of step %d: %s", step, error)

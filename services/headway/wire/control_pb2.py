@@ -27,7 +27,7 @@ from headway.wire import episodes_pb2 as headway_dot_wire_dot_episodes__pb2
 from headway.wire import weights_pb2 as headway_dot_wire_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aheadway/wire/control.proto\x12\nheadway.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1bheadway/wire/episodes.proto\x1a\x1aheadway/wire/weights.proto\"g\n\x0bJoinRequest\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\x12\x13\n\x0b\x63ursor_json\x18\x02 \x01(\t\x12\x17\n\x0fweights_address\x18\x03 \x01(\t\":\n\x0c\x42\x61tchRequest\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\".\n\nBatchReply\x12 \n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x11.headway.v1.Batch\"U\n\x07Settled\x12\x0c\n\x04\x64raw\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0b\n\x03row\x18\x03 \x01(\x04\x12\x0f\n\x07outcome\x18\x04 \x01(\t\x12\x0f\n\x07rewards\x18\x05 \x03(\x01\"\x99\x01\n\x05\x42\x61tch\x12\x1d\n\x04refs\x18\x01 \x03(\x0b\x32\x0f.headway.v1.Ref\x12$\n\x07settled\x18\x02 \x03(\x0b\x32\x13.headway.v1.Settled\x12\x13\n\x0b\x63ursor_json\x18\x03 \x01(\t\x12\x13\n\x0b\x61sync_ratio\x18\x04 \x01(\x01\x12!\n\x19seconds_since_first_lease\x18\x05 \x01(\x01\"=\n\x05\x44rift\x12\n\n\x02kl\x18\x01 \x01(\x01\x12\x16\n\x0eratio_variance\x18\x02 \x01(\x01\x12\x10\n\x08mean_gap\x18\x03 \x01(\x01\"Z\n\nStepReport\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\x12 \n\x05\x64rift\x18\x02 \x01(\x0b\x32\x11.headway.v1.Drift\"\x8d\x01\n\rReplicaStatus\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\x12(\n\x0bprogressing\x18\x02 \x03(\x0b\x32\x13.headway.v1.Attempt\x12&\n\tgenerated\x18\x03 \x03(\x0b\x32\x13.headway.v1.Attempt\"R\n\x08Sampling\x12\x0f\n\x07\x61nswers\x18\x01 \x01(\r\x12\x12\n\nmax_tokens\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x04\"\xb3\x01\n\x05Lease\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.headway.v1.Attempt\x12\x10\n\x08row_json\x18\x02 \x01(\t\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.headway.v1.Sampling\x12*\n\x07purpose\x18\x04 \x01(\x0e\x32\x19.headway.v1.Lease.Purpose\"\x1e\n\x07Purpose\x12\t\n\x05TRAIN\x10\x00\x12\x08\n\x04\x45VAL\x10\x01\"\x88\x01\n\tDirective\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\x12\x17\n\x0fweights_address\x18\x02 \x01(\t\x12\x13\n\x0b\x61sync_ratio\x18\x03 \x01(\x01\x12!\n\x06leases\x18\x04 \x03(\x0b\x32\x11.headway.v1.Lease2\x82\x02\n\nController\x12\x37\n\x04Join\x12\x17.headway.v1.JoinRequest\x1a\x16.google.protobuf.Empty\x12=\n\tNextBatch\x12\x18.headway.v1.BatchRequest\x1a\x16.headway.v1.BatchReply\x12<\n\nReportStep\x12\x16.headway.v1.StepReport\x1a\x16.google.protobuf.Empty\x12>\n\x06\x41ttach\x12\x19.headway.v1.ReplicaStatus\x1a\x15.headway.v1.Directive(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aheadway/wire/control.proto\x12\nheadway.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1bheadway/wire/episodes.proto\x1a\x1aheadway/wire/weights.proto\"g\n\x0bJoinRequest\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\x12\x13\n\x0b\x63ursor_json\x18\x02 \x01(\t\x12\x17\n\x0fweights_address\x18\x03 \x01(\t\":\n\x0c\x42\x61tchRequest\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\".\n\nBatchReply\x12 \n\x05\x62\x61tch\x18\x01 \x01(\x0b\x32\x11.headway.v1.Batch\"U\n\x07Settled\x12\x0c\n\x04\x64raw\x18\x01 \x01(\x04\x12\r\n\x05\x65poch\x18\x02 \x01(\x04\x12\x0b\n\x03row\x18\x03 \x01(\x04\x12\x0f\n\x07outcome\x18\x04 \x01(\t\x12\x0f\n\x07rewards\x18\x05 \x03(\x01\"\x99\x01\n\x05\x42\x61tch\x12\x1d\n\x04refs\x18\x01 \x03(\x0b\x32\x0f.headway.v1.Ref\x12$\n\x07settled\x18\x02 \x03(\x0b\x32\x13.headway.v1.Settled\x12\x13\n\x0b\x63ursor_json\x18\x03 \x01(\t\x12\x13\n\x0b\x61sync_ratio\x18\x04 \x01(\x01\x12!\n\x19seconds_since_first_lease\x18\x05 \x01(\x01\"=\n\x05\x44rift\x12\n\n\x02kl\x18\x01 \x01(\x01\x12\x16\n\x0eratio_variance\x18\x02 \x01(\x01\x12\x10\n\x08mean_gap\x18\x03 \x01(\x01\"Z\n\nStepReport\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\x12 \n\x05\x64rift\x18\x02 \x01(\x0b\x32\x11.headway.v1.Drift\"\x9e\x01\n\rReplicaStatus\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\x12(\n\x0bprogressing\x18\x02 \x03(\x0b\x32\x13.headway.v1.Attempt\x12&\n\tgenerated\x18\x03 \x03(\x0b\x32\x13.headway.v1.Attempt\x12\x0f\n\x07healthy\x18\x04 \x01(\x08\"R\n\x08Sampling\x12\x0f\n\x07\x61nswers\x18\x01 \x01(\r\x12\x12\n\nmax_tokens\x18\x02 \x01(\r\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x0c\n\x04seed\x18\x04 \x01(\x04\"\xb3\x01\n\x05Lease\x12$\n\x07\x61ttempt\x18\x01 \x01(\x0b\x32\x13.headway.v1.Attempt\x12\x10\n\x08row_json\x18\x02 \x01(\t\x12&\n\x08sampling\x18\x03 \x01(\x0b\x32\x14.headway.v1.Sampling\x12*\n\x07purpose\x18\x04 \x01(\x0e\x32\x19.headway.v1.Lease.Purpose\"\x1e\n\x07Purpose\x12\t\n\x05TRAIN\x10\x00\x12\x08\n\x04\x45VAL\x10\x01\"\x99\x01\n\tDirective\x12*\n\x07weights\x18\x01 \x01(\x0b\x32\x19.headway.v1.WeightVersion\x12\x17\n\x0fweights_address\x18\x02 \x01(\t\x12\x13\n\x0b\x61sync_ratio\x18\x03 \x01(\x01\x12!\n\x06leases\x18\x04 \x03(\x0b\x32\x11.headway.v1.Lease\x12\x0f\n\x07\x62\x65nched\x18\x05 \x01(\x08\x32\x82\x02\n\nController\x12\x37\n\x04Join\x12\x17.headway.v1.JoinRequest\x1a\x16.google.protobuf.Empty\x12=\n\tNextBatch\x12\x18.headway.v1.BatchRequest\x1a\x16.headway.v1.BatchReply\x12<\n\nReportStep\x12\x16.headway.v1.StepReport\x1a\x16.google.protobuf.Empty\x12>\n\x06\x41ttach\x12\x19.headway.v1.ReplicaStatus\x1a\x15.headway.v1.Directive(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,15 +49,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEPREPORT']._serialized_start=647
   _globals['_STEPREPORT']._serialized_end=737
   _globals['_REPLICASTATUS']._serialized_start=740
-  _globals['_REPLICASTATUS']._serialized_end=881
-  _globals['_SAMPLING']._serialized_start=883
-  _globals['_SAMPLING']._serialized_end=965
-  _globals['_LEASE']._serialized_start=968
-  _globals['_LEASE']._serialized_end=1147
-  _globals['_LEASE_PURPOSE']._serialized_start=1117
-  _globals['_LEASE_PURPOSE']._serialized_end=1147
-  _globals['_DIRECTIVE']._serialized_start=1150
-  _globals['_DIRECTIVE']._serialized_end=1286
-  _globals['_CONTROLLER']._serialized_start=1289
-  _globals['_CONTROLLER']._serialized_end=1547
+  _globals['_REPLICASTATUS']._serialized_end=898
+  _globals['_SAMPLING']._serialized_start=900
+  _globals['_SAMPLING']._serialized_end=982
+  _globals['_LEASE']._serialized_start=985
+  _globals['_LEASE']._serialized_end=1164
+  _globals['_LEASE_PURPOSE']._serialized_start=1134
+  _globals['_LEASE_PURPOSE']._serialized_end=1164
+  _globals['_DIRECTIVE']._serialized_start=1167
+  _globals['_DIRECTIVE']._serialized_end=1320
+  _globals['_CONTROLLER']._serialized_start=1323
+  _globals['_CONTROLLER']._serialized_end=1581
 # @@protoc_insertion_point(module_scope)

@@ -222,6 +222,9 @@ class ReplicaStatus(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     PROGRESSING_FIELD_NUMBER: _builtins.int
     GENERATED_FIELD_NUMBER: _builtins.int
+    HEALTHY_FIELD_NUMBER: _builtins.int
+    healthy: _builtins.bool
+    """It was benched, and has since answered a trial prompt."""
     @_builtins.property
     def weights(self) -> _weights_pb2.WeightVersion:
         """Absent until the replica has fetched weights."""
@@ -240,10 +243,11 @@ class ReplicaStatus(_message.Message):
         weights: _weights_pb2.WeightVersion | None = ...,
         progressing: _abc.Iterable[_episodes_pb2.Attempt] | None = ...,
         generated: _abc.Iterable[_episodes_pb2.Attempt] | None = ...,
+        healthy: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generated", b"generated", "progressing", b"progressing", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generated", b"generated", "healthy", b"healthy", "progressing", b"progressing", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -330,8 +334,11 @@ class Directive(_message.Message):
     WEIGHTS_ADDRESS_FIELD_NUMBER: _builtins.int
     ASYNC_RATIO_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
+    BENCHED_FIELD_NUMBER: _builtins.int
     weights_address: _builtins.str
     async_ratio: _builtins.float
+    benched: _builtins.bool
+    """The replica gets no lease until it says that it is healthy."""
     @_builtins.property
     def weights(self) -> _weights_pb2.WeightVersion:
         """The newest weights, and where to fetch them."""
@@ -345,10 +352,11 @@ class Directive(_message.Message):
         weights_address: _builtins.str = ...,
         async_ratio: _builtins.float = ...,
         leases: _abc.Iterable[Global___Lease] | None = ...,
+        benched: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["async_ratio", b"async_ratio", "leases", b"leases", "weights", b"weights", "weights_address", b"weights_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["async_ratio", b"async_ratio", "benched", b"benched", "leases", b"leases", "weights", b"weights", "weights_address", b"weights_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

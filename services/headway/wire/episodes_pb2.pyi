@@ -105,6 +105,7 @@ class Ref(_message.Message):
     REWARDS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
     LOST_FIELD_NUMBER: _builtins.int
+    REWARD_ERROR_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     size: _builtins.int
     """The payload's length in bytes, and its CRC-32."""
@@ -113,6 +114,8 @@ class Ref(_message.Message):
     oldest_version: _builtins.int
     lost: _builtins.bool
     """The payload was missing or damaged when it was read."""
+    reward_error: _builtins.str
+    """Why some episodes have no reward, if a function failed."""
     @_builtins.property
     def incarnation(self) -> Global___Incarnation: ...
     @_builtins.property
@@ -136,10 +139,11 @@ class Ref(_message.Message):
         rewards: _abc.Iterable[_builtins.float] | None = ...,
         failure: Global___Failure | None = ...,
         lost: _builtins.bool = ...,
+        reward_error: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "failure", b"failure", "incarnation", b"incarnation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "attempt", b"attempt", "checksum", b"checksum", "failure", b"failure", "incarnation", b"incarnation", "lost", b"lost", "oldest_version", b"oldest_version", "rewards", b"rewards", "run", b"run", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "attempt", b"attempt", "checksum", b"checksum", "failure", b"failure", "incarnation", b"incarnation", "lost", b"lost", "oldest_version", b"oldest_version", "reward_error", b"reward_error", "rewards", b"rewards", "run", b"run", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17headway/wire/live.proto\x12\nheadway.v1\"n\n\x08Settings\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x1b\n\x13\x61\x64\x61ptive_async_json\x18\x03 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\x12\x18\n\x10waiting_for_pods\x18\x05 \x01(\x08\"\xc8\x01\n\x08Progress\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x13\n\x06reward\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tstaleness\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x0b\x61sync_ratio\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x17\n\x0f\x63heckpoint_step\x18\x05 \x01(\r\x12\x12\n\ncheckpoint\x18\x06 \x01(\t\x12\x11\n\tsucceeded\x18\x07 \x01(\x08\x42\t\n\x07_rewardB\x0c\n\n_stalenessB\x0e\n\x0c_async_ratio2:\n\x04Live\x12\x32\n\x04Sync\x12\x14.headway.v1.Settings\x1a\x14.headway.v1.Progressb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17headway/wire/live.proto\x12\nheadway.v1\"n\n\x08Settings\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x1b\n\x13\x61\x64\x61ptive_async_json\x18\x03 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\x12\x18\n\x10waiting_for_pods\x18\x05 \x01(\x08\"\xd8\x01\n\x08Progress\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\x13\n\x06reward\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\tstaleness\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x18\n\x0b\x61sync_ratio\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\x17\n\x0f\x63heckpoint_step\x18\x05 \x01(\r\x12\x12\n\ncheckpoint\x18\x06 \x01(\t\x12\x11\n\tsucceeded\x18\x07 \x01(\x08\x12\x0e\n\x06notice\x18\x08 \x01(\tB\t\n\x07_rewardB\x0c\n\n_stalenessB\x0e\n\x0c_async_ratio2:\n\x04Live\x12\x32\n\x04Sync\x12\x14.headway.v1.Settings\x1a\x14.headway.v1.Progressb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,7 +34,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SETTINGS']._serialized_start=39
   _globals['_SETTINGS']._serialized_end=149
   _globals['_PROGRESS']._serialized_start=152
-  _globals['_PROGRESS']._serialized_end=352
-  _globals['_LIVE']._serialized_start=354
-  _globals['_LIVE']._serialized_end=412
+  _globals['_PROGRESS']._serialized_end=368
+  _globals['_LIVE']._serialized_start=370
+  _globals['_LIVE']._serialized_end=428
 # @@protoc_insertion_point(module_scope)

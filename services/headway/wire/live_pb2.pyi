@@ -62,6 +62,7 @@ class Progress(_message.Message):
     CHECKPOINT_STEP_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
     SUCCEEDED_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     reward: _builtins.float
     staleness: _builtins.float
@@ -70,6 +71,8 @@ class Progress(_message.Message):
     checkpoint: _builtins.str
     succeeded: _builtins.bool
     """The model and the result are written."""
+    notice: _builtins.str
+    """The last thing that the user must be told, such as that a checkpoint is damaged."""
     def __init__(
         self,
         *,
@@ -80,10 +83,11 @@ class Progress(_message.Message):
         checkpoint_step: _builtins.int = ...,
         checkpoint: _builtins.str = ...,
         succeeded: _builtins.bool = ...,
+        notice: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_async_ratio", b"_async_ratio", "_reward", b"_reward", "_staleness", b"_staleness", "async_ratio", b"async_ratio", "reward", b"reward", "staleness", b"staleness"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_async_ratio", b"_async_ratio", "_reward", b"_reward", "_staleness", b"_staleness", "async_ratio", b"async_ratio", "checkpoint", b"checkpoint", "checkpoint_step", b"checkpoint_step", "reward", b"reward", "staleness", b"staleness", "step", b"step", "succeeded", b"succeeded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_async_ratio", b"_async_ratio", "_reward", b"_reward", "_staleness", b"_staleness", "async_ratio", b"async_ratio", "checkpoint", b"checkpoint", "checkpoint_step", b"checkpoint_step", "notice", b"notice", "reward", b"reward", "staleness", b"staleness", "step", b"step", "succeeded", b"succeeded"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__async_ratio: _TypeAlias = _typing.Literal["async_ratio"]  # noqa: Y015
     _WhichOneofArgType__async_ratio: _TypeAlias = _typing.Literal["_async_ratio", b"_async_ratio"]  # noqa: Y015

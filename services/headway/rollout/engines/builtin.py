@@ -38,7 +38,7 @@ class BuiltinEngine:
     @classmethod
     def load(cls, folder: Path, model: Model, tenants: Tenants, cores_folder: Path | None = None) -> Self:
         hardware = hardware_for(folder, model)
-        policy = load_policy(folder, hardware, hardware.dtype)
+        policy = load_policy(folder, hardware, hardware.dtype, model.trust_remote_code)
         scheduler = Scheduler(policy, tokens_that_fit(policy, cache_bytes(policy, tenants)))
         if hardware.compiler:  # What the graphs do not cover is compiled now, and not while the first lease waits.
             _warm_up(scheduler)

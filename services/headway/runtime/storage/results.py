@@ -8,7 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from headway.runtime.storage import LOGS, RunStorage, StoredFile, encode_json
+from headway.runtime.storage.format import encode_json
+from headway.runtime.storage.logs import LOGS
+from headway.runtime.storage.run import RunStorage
+from headway.runtime.storage.store import StoredFile
 
 NAMES = ("model", *LOGS, "result.json")
 
@@ -37,11 +40,11 @@ def receive(stream: IO[bytes], folder: Path) -> None:
 
 def _files(storage: RunStorage) -> Iterator[StoredFile]:
     """Of a run that has not succeeded, the newest checkpoint's. The result comes last, so it shows that all came."""
-    result = storage.read_json("result.json") or {"outcome": "unfinished", "step": storage.head.step, "cause": None}
+    result = storage.result() or {"outcome": "unfinished", "step": storage.head.step, "cause": None}
     if storage.head.checkpoints:
         model = "model" if result["outcome"] == "succeeded" else f"{storage.head.checkpoints[-1]}/model"
-        yield from (replace(file, name=f"model/{file.name}") for file in storage.files_under(model))
-    yield from (replace(file, name=f"traces/{file.name}") for file in storage.files_under("traces"))
+        yield from (replace(file, name=f"model/{file.name}") for file in storage.files_of(model))
+    yield from (replace(file, name=f"traces/{file.name}") for file in storage.store.files_under("traces"))
     for name in (*LOGS, "result.json"):
         content = storage.committed(name) if name in LOGS else encode_json(result)
         yield StoredFile(name, len(content), iter([content]))
