@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-cluster gpu lint generate
+.PHONY: install demo test test-cluster simulate chaos soak gpu lint generate
 
 install: .venv/.installed
 
@@ -19,6 +19,15 @@ test: install
 
 test-cluster: install
 	scripts/test-cluster.sh
+
+simulate: install
+	$(BIN)/python -m tests.simulation
+
+chaos: install
+	$(BIN)/python -m tests.chaos
+
+soak: install
+	$(BIN)/python -m tests.chaos.soak
 
 gpu: install
 	PYTHON=$(BIN)/python scripts/gpu.sh $(GSM8K)

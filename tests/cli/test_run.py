@@ -5,17 +5,22 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 import redis
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from headway.runtime.storage.format import FORMAT_VERSION
+from tests.support.calls import answers_to_every_call
 from tests.support.runs import (
     HEADWAY,
     assert_each_step_and_draw_once,
@@ -27,8 +32,13 @@ from tests.support.runs import (
     wait_for_step,
     wait_until,
 )
-from tests.support.specs import COIN, SYNCHRONOUS, write_run
+from tests.support.specs import GATED, SYNCHRONOUS, write_run
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+INDISCREET = """
+import os
+print({name: value for name, value in os.environ.items() if "HEADWAY" in name or "JUDGE" in name})
+"""
 LETTERS = """
 def coin(completions, **columns):
     return [sum(letter.isascii() and letter.isalpha() for letter in text) / 8 for text in completions]
@@ -42,22 +52,6 @@ if role := {"trainer", "rollout"}.intersection(sys.orig_argv):
     note = lambda *_: pathlib.Path(__file__).with_name(f"{min(role)}.{threading.get_native_id()}").touch()
     torch.nn.modules.module.register_module_forward_pre_hook(note)
 """
-# Scores nothing once the run has reached the step in the file `hold_at`, so a test can act on a run that is under way.
-GATED = (
-    COIN
-    + """
-import pathlib, time
-free, here = coin, pathlib.Path(__file__).parent
-
-def coin(**arguments):
-    def steps():
-        return (here / "out" / "metrics.jsonl").read_text().count("\\n")
-
-    while steps() >= int((here / "hold_at").read_text() or 0):
-        time.sleep(0.02)
-    return free(**arguments)
-"""
-)
 
 
 def test_each_service_runs_its_model_on_one_thread(tmp_path, tiny_model):
@@ -181,11 +175,10 @@ def test_each_way_of_stopping_resumes_with_each_step_and_draw_once(tmp_path, tin
     assert_each_step_and_draw_once(out, 40)
 
 
-def test_every_process_serves_locally_and_is_restarted_when_killed(tmp_path, tiny_model):
-    settings = {"steps": 70, "checkpoint": {"everySteps": 4}, "adaptiveAsync": {"maxVersionGap": 2}}
-    run, out = write_run(tmp_path, tiny_model(), rewards=GATED, **settings), tmp_path / "out"
+def test_every_process_serves_only_this_machine_and_only_those_who_have_the_secret(tmp_path, tiny_model):
+    run, out = write_run(tmp_path, tiny_model(), rewards=GATED + INDISCREET, steps=6), tmp_path / "out"
     (tmp_path / "hold_at").write_text("3")
-    with running(run, "--output", out) as launcher:
+    with running(run, "--output", out, env=os.environ | {"JUDGE_API_KEY": "sk-of-the-user"}) as launcher:
         wait_for_step(launcher, out, 3)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         for name in ("controller", "rollout-0", "reward-0", "trainer"):
@@ -196,18 +189,44 @@ def test_every_process_serves_locally_and_is_restarted_when_killed(tmp_path, tin
         listening = [each.laddr.ip for child in children for each in child.net_connections() if each.status == "LISTEN"]
         assert listening == ["127.0.0.1"] * 4
 
-        for index, name in enumerate(("rollout-0", "reward-0", "controller", "redis", "trainer"), 1):
-            pid = services(out)[name]["pid"]
-            os.kill(pid, signal.SIGKILL)
-            wait_until(lambda name=name, pid=pid: services(out)[name]["pid"] != pid)
-            (tmp_path / "hold_at").write_text(str(3 + 10 * index))
-            wait_for_step(launcher, out, 3 + 10 * index)
+        wiring = psutil.Process(services(out)["trainer"]["pid"]).environ()
+        secret, scratch = wiring["HEADWAY_SECRET"], Path(wiring["HEADWAY_FILE"]).parent
+        assert {path.name for path in scratch.iterdir() if path.is_socket()} == {"controller", "trainer", "redis"}
+        for other in (None, "", "another run's", secret[:-1], secret + "0"):
+            for role in ("controller", "trainer"):
+                assert answers_to_every_call(f"unix:{scratch}/{role}", other) == {grpc.StatusCode.UNAUTHENTICATED}
+            with pytest.raises(redis.AuthenticationError):
+                redis.Redis(unix_socket_path=str(scratch / "redis"), password=other, protocol=2, retry=None).dbsize()
+        assert grpc.StatusCode.UNAUTHENTICATED not in answers_to_every_call(f"unix:{scratch}/trainer", secret)
+        assert redis.Redis(unix_socket_path=str(scratch / "redis"), password=secret).dbsize()
+        commands = [" ".join(child.cmdline()) for child in children]
         (tmp_path / "hold_at").write_text("1000")
-        _, messages = launcher.communicate()
-    assert launcher.returncode == 0, messages
-    assert messages.count("Restarting") == 5
-    assert_each_step_and_draw_once(out, 70)
-    assert max(line["version_gap_max"] for line in lines(out / "metrics.jsonl")) <= 2
+        shown = launcher.communicate()
+    assert launcher.returncode == 0, shown
+    written = "".join([*shown, *commands, *(p.read_text("latin-1") for p in out.rglob("*") if p.is_file())])
+    assert secret not in written and "sk-of-the-user" not in written
+    assert "'JUDGE_API_KEY': '[hidden]'" in written and "'HEADWAY_" not in written
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_run_folder_of_each_format_resumes(tmp_path, version):
+    """The one that has checksums has its newest checkpoint damaged first."""
+    out = shutil.copytree(FIXTURES / f"format-{version}", tmp_path / "out")
+    history = {log: lines(out / log) for log in ("metrics.jsonl", "groups.jsonl")}
+    assert json.loads((out / "run.json").read_text())["format"] == version
+    sound = 4 if version == 1 else 2
+    if version > 1:
+        with (out / "checkpoints/step-000004-owner-1/model/model.safetensors").open("r+b") as weights:
+            weights.seek(-9, os.SEEK_END)
+            weights.write(b"rot")
+    result = headway("run", FIXTURES / "run.yaml", "--output", out, "--set", "steps=8")
+    assert result.returncode == 0 and result.stdout.startswith(f"step {sound + 1}/8"), result.stderr
+    assert ("model.safetensors fails its checksum. Going back" in result.stderr) == (version > 1)
+    assert_each_step_and_draw_once(out, 8)
+    for log, before in history.items():
+        assert [line for line in lines(out / log) if line["step"] <= sound] == before[: len(before) * sound // 4]
+    moments = load_file(out / "checkpoints/step-000008-owner-2/optimizer.safetensors")
+    assert {int(tensor) for name, tensor in moments.items() if name.endswith("/step")} == {8}
 
 
 def test_several_replicas_on_the_users_own_redis_which_is_emptied_midway(tmp_path, tiny_model, redis_url):

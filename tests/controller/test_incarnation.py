@@ -1,4 +1,6 @@
 import json
+import math
+import zlib
 
 import pytest
 
@@ -196,3 +198,72 @@ def test_a_cursor_is_not_applied_to_other_data():
     cursor = train(controller).cursor_json
     assert start(version=1, cursor=cursor).diagnosis.fatal is None
     assert "data.train has changed" in start(version=1, cursor=cursor, rows=101).diagnosis.fatal
+
+
+def test_a_replica_that_holds_the_last_group_gets_no_lease_until_it_is_healthy():
+    """Pitfall 15."""
+    controller = start(size=2, ratio=0, clock=(clock := Clock()), stallSeconds=30)
+    done, last = controller.grant_leases()
+    score(controller, [done])
+    for pause in (1, 2, 4):
+        clock.now += 11
+        controller.tick()
+        clock.now += pause - 0.1
+        controller.replica_holds(0, 0, healthy=True)
+        clock.now += 0.1
+        controller.replica_holds(0, 0)
+        assert controller.is_benched(0) and not controller.grant_leases()
+        controller.replica_holds(0, 0, healthy=True)
+        assert controller.grant_leases() == [last]
+        controller.renew(ref(last).attempt)
+    score(controller, [last])
+    assert numbers(train(controller)) == [0, 1]
+
+
+def test_a_replica_that_keeps_answering_nothing_does_not_swallow_the_draws():
+    controller, wasted = start(size=2, ratio=0), 0
+    controller.replica_holds(1, 0)
+    while controller.version < 20:
+        for draw in controller.grant_leases():
+            controller.scored(ref(draw, "empty_answer" if draw.replica == 1 else None))
+            wasted += draw.replica == 1
+        train(controller)
+        controller.replica_holds(1, controller.version)
+    assert wasted == 3 and controller.is_benched(1) and not controller.diagnosis.fatal
+
+
+def steps_until_failure(left_out, **settings):
+    """`left_out` gives, for a draw, how many of its four answers get no reward."""
+    controller = start(ratio=0, **settings)
+    while controller.version < 200 and not controller.diagnosis.fatal:
+        for draw in controller.grant_leases():
+            count = left_out(draw.number)
+            scored = ref(draw, "reward_error" if count == 4 else None)
+            scored.rewards.extend([math.nan] * count + [1] * (4 - count))
+            scored.reward_error = "the detail" if count else ""
+            controller.scored(scored)
+        train(controller)
+    assert not controller.diagnosis.fatal or "the detail" in controller.diagnosis.fatal
+    return controller.diagnosis.fatal and controller.version
+
+
+def test_over_a_tenth_of_the_rewards_missing_for_several_steps_fails_the_run_and_chance_does_not():
+    """Pitfall 27."""
+    assert steps_until_failure(lambda draw: 1) == 5
+    assert 5 <= steps_until_failure(lambda draw: 4 * (draw % 2)) <= 6
+    assert not steps_until_failure(lambda draw: int(draw % 4 == 0))
+    assert not steps_until_failure(lambda draw: int(draw % 20 < 16))
+    assert not steps_until_failure(lambda draw: 4 * (zlib.crc32(bytes(draw)) % 20 == 0))
+    assert not steps_until_failure(lambda draw: 1, reward={"functions": [{"name": "math"}], "maxErrorShare": 0.25})
+
+
+def test_however_slow_the_trainer_or_the_reward_is_no_more_draws_are_made():
+    for slow in ("trainer", "reward"):
+        controller, made = start(clock=(clock := Clock()), stallSeconds=1e6), 0
+        for clock.now in range(0, 500_000, 1000):
+            for draw in controller.grant_leases():
+                made += 1
+                controller.generated(ref(draw).attempt) if slow == "reward" else controller.scored(ref(draw))
+            controller.next_batch()
+            controller.tick()
+        assert made == 12

@@ -6,6 +6,8 @@ from functools import partial
 
 import pytest
 
+from headway.controller.coordinator import Coordinator
+from headway.controller.incarnation import Rows
 from headway.controller.servicer import Controller
 from headway.runtime import rpc
 from headway.runtime.exchange import Exchange
@@ -105,3 +107,26 @@ def test_losing_a_payload_or_a_stream_asks_for_a_join(controller, loss):
                 await wait_for_batch(link, weights())
 
     asyncio.run(scenario())
+
+
+def test_a_ref_that_redis_lost_costs_a_new_attempt_and_no_join(controller):
+    async def scenario():
+        async with controller() as (link, stub, _):
+            await link.join(JoinRequest(weights=weights()))
+            call, ref = await take_a_lease(stub, weights())
+            await call.write(ReplicaStatus(weights=weights(), generated=[ref.attempt]))
+            while not (directive := await call.read()).leases:
+                pass
+            assert (directive.leases[0].attempt.draw, directive.leases[0].attempt.number) == (ref.attempt.draw, 2)
+
+    asyncio.run(scenario())
+
+
+def test_long_rows_go_out_a_few_to_a_message():
+    spec, row = make_spec(algorithm={"promptsPerStep": 8}, adaptiveAsync=SYNCHRONOUS), {"prompt": "x" * (3 << 20)}
+    core = Coordinator(spec, "run", Rows(1, "data"), lambda _: row, lambda: 0)
+    with core.joining(JoinRequest(weights=weights())):
+        core.attach(0)
+    core.hear(0, ReplicaStatus(weights=weights()))
+    core.grant_leases()
+    assert [len(core.directive(0).leases) for _ in range(5)] == [2, 2, 2, 2, 0]

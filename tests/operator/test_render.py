@@ -1,7 +1,9 @@
+import json
 import re
 import subprocess
 import sys
 
+import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
@@ -134,3 +136,24 @@ def test_a_template_of_any_shape_is_rendered_for_the_api_server_to_judge(patch):
 def test_the_operator_and_the_cluster_verbs_load_no_torch():
     program = "import sys, headway_operator.main, headway.cli.submit, headway.cli.fetch; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+def test_the_secret_reaches_pods_only_by_reference_and_the_private_key_only_servers():
+    made = objects(tls=True)
+    secret = made.pop(("Secret", RUN_KEYS.name))["stringData"]
+    assert not any(value in json.dumps(list(made.values())) for value in secret.values())
+    for role, template in templates(tls=True).items():
+        assert variables(template)["HEADWAY_SECRET"]["secretKeyRef"]["name"] == RUN_KEYS.name
+        (items,) = (each["secret"]["items"] for each in template["spec"]["volumes"] if each["name"] == "tls")
+        assert ("tls.key" in [item["key"] for item in items]) == (role in ("controller", "trainer", "redis"))
+
+
+@pytest.mark.parametrize(("storage", "place"), [({}, "/origin/old"), ({"claimName": "kept"}, "/storage/old")])
+def test_a_run_starts_from_a_claim_with_one_setting(storage, place):
+    settings = {"startFrom": "pvc://kept/old", "storage": storage}
+    assert (
+        yaml.safe_load(objects(**settings)["ConfigMap", "sums-run"]["data"]["run.yaml"])["spec"]["startFrom"] == place
+    )
+    pod = templates(**settings)["trainer"]["spec"]
+    (volume,) = (each for each in pod["volumes"] if each.get("persistentVolumeClaim", {}).get("claimName") == "kept")
+    assert {"name": volume["name"], "mountPath": place.removesuffix("/old")} in pod["containers"][0]["volumeMounts"]

@@ -97,6 +97,7 @@ def test_functions_are_weighted_may_be_async_and_may_import_their_neighbours(pyt
 
 
 def test_an_answer_that_cannot_be_scored_is_left_out_and_not_scored_zero(python):
+    """Pitfall 27."""
     function = python("def f(completions): return [float(text) for text in completions]")
     some, none = score([function], group(["1", "oops", "nan", "inf", "0"]), group(["oops", "oops"]))
     assert some == [1, None, None, None, 0]
@@ -120,7 +121,8 @@ def test_a_group_with_no_reward_says_why(python, result, outcome, cause):
     assert cause in str(error)
 
 
-def test_a_function_that_hangs_is_killed_with_what_it_started(python, tmp_path):
+def test_a_function_that_hangs_is_killed_with_what_it_started(python, tmp_path, capfd):
+    """Pitfall 25."""
     source = f"""
 import subprocess
 def f(completions):
@@ -134,5 +136,28 @@ def f(completions):
     hung, fine = score([python(source)], group(["hang"]), group(["fine"]), timeoutSeconds=2)
     assert "no answer within 2 s" in str(hung)
     assert fine == [1]
+    assert 'f.py", line 8 in f' in capfd.readouterr().err
     pid = int((tmp_path / "pid").read_text())
     wait_until(lambda: not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)), 10)
+
+
+def test_what_a_function_prints_or_returns_has_a_limit(python, capfd):
+    source = """
+import itertools, time
+def f(completions):
+    print(completions[0] * (5 << 20))
+    time.sleep(0.1)
+    return itertools.repeat(1) if completions == ["y"] else [1]
+"""
+    fine, endless = score([python(source)], group(["x"]), group(["y"]))
+    assert fine == [1] and "must return a list of 1 rewards" in str(endless)
+    log = capfd.readouterr().err
+    assert log.count("printed over 1 MiB") == 2 and 2 << 20 < len(log) < 1000 + (2 << 20)
+
+
+def test_a_traceback_that_quotes_a_key_hides_it(python, monkeypatch):
+    monkeypatch.setenv("JUDGE_TOKEN", "a-token-of-the-user")
+    monkeypatch.setenv("JUDGE_URL", "https://user:pass%2Fword@judge.test")
+    source = "import os\ndef f(completions): raise OSError(os.environ['JUDGE_TOKEN'], os.environ['JUDGE_URL'])"
+    (failure,) = score([python(source)], group(["x"]))
+    assert str(failure).endswith("[hidden]] https://user:[hidden]@judge.test")

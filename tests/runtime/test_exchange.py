@@ -5,10 +5,12 @@ import pytest
 import redis
 
 from headway.episodes.group import Episode, Group, Segment
+from headway.episodes.outcome import DrawFailedError
+from headway.runtime import trajectories
 from headway.runtime.exchange import Exchange
 from headway.runtime.streams import StreamMissingError
 from headway.runtime.trajectories import PayloadLostError
-from headway.wire.episodes_pb2 import Ref
+from headway.wire.episodes_pb2 import Attempt, Ref
 
 GROUP = Group([Segment.given([1, 2]), Segment.sampled(0, [3], [-0.5], [4])], [Episode(1, True, [])], {"prompt": "a"})
 
@@ -58,5 +60,21 @@ def test_clearing_a_run_wakes_its_readers_and_spares_other_runs(redis_url):
             with pytest.raises(StreamMissingError):
                 await call
         assert await theirs.scored.check() == 1
+
+    asyncio.run(scenario())
+
+
+def test_a_group_over_the_limit_is_refused_and_a_release_takes_earlier_attempts_too(redis_url, monkeypatch):
+    async def scenario():
+        store, client = Exchange(redis_url, "run").store, redis.Redis.from_url(redis_url)
+        refs = [Ref(attempt=Attempt(draw=7, number=number)) for number in (1, 2, 3)]
+        for ref in refs:
+            await store.put(ref, GROUP)
+        await store.release([refs[1]])
+        assert client.dbsize() == 1 and await store.get([refs[2]])
+        monkeypatch.setattr(trajectories, "MOST_PAYLOAD_BYTES", refs[0].size - 1)
+        with pytest.raises(DrawFailedError, match="the limit is"):
+            await store.put(refs[0], GROUP)
+        assert client.dbsize() == 1
 
     asyncio.run(scenario())

@@ -16,10 +16,10 @@ def headway(*arguments, **options):
 
 
 @contextmanager
-def running(*arguments):
+def running(*arguments, **options):
     """In a process group of its own, as under a shell."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*HEADWAY, "run", *map(str, arguments)], process_group=0, **pipes) as process:
+    with subprocess.Popen([*HEADWAY, "run", *map(str, arguments)], process_group=0, **pipes | options) as process:
         try:
             yield process
         finally:

@@ -14,6 +14,22 @@ import zlib
 def coin(completion_ids, **columns):
     return [float(zlib.crc32(repr(ids).encode()) & 1) for ids in completion_ids]
 """
+# Scores nothing once the run has reached the step in the file `hold_at`, so a test can act on a run that is under way.
+GATED = (
+    COIN
+    + """
+import pathlib, time
+free, here = coin, pathlib.Path(__file__).parent
+
+def coin(**arguments):
+    def steps():
+        return (here / "out" / "metrics.jsonl").read_text().count("\\n")
+
+    while steps() >= int((here / "hold_at").read_text() or 0):
+        time.sleep(0.02)
+    return free(**arguments)
+"""
+)
 ACCESS = Access("the secret of this test")
 SYNCHRONOUS = {"minAsyncRatio": 0, "maxAsyncRatio": 0}
 

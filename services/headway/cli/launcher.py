@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+import grpc
 import psutil
 import redis
 import yaml
@@ -20,8 +21,11 @@ from headway.errors import BadInputError, RunFailedError
 from headway.runtime.exchange import Exchange
 from headway.runtime.processes import ProcessGroup
 from headway.runtime.redis_server import ping, server_command, socket_url
+from headway.runtime.rpc import Access
 from headway.runtime.storage.run import RunStorage
 from headway.spec.models import TrainingRun
+from headway.wire.live_pb2 import Settings
+from headway.wire.live_pb2_grpc import LiveStub
 
 _PAUSES = (0, 1, 4)
 """The seconds before each restart. One more death with no new step fails the run."""
@@ -46,6 +50,8 @@ class Launcher:
         self._is_saving = False
         self._own_redis = spec.redis.url
         self._run_id = run_id
+        self._spec = spec
+        self._excused_at = 0.0
         logs = self._folder / "logs"
         logs.mkdir(exist_ok=True)
         # mkdtemp's folder is for this user alone, and every socket is in it.
@@ -67,6 +73,7 @@ class Launcher:
             "HEADWAY_CORES": str(scratch / "cores"),
             "HEADWAY_NOTICES": str(scratch / "notices"),
         }
+        self._controller_address, self._access = wiring["HEADWAY_CONTROLLER"], Access(secret)
         names = ["trainer", "controller"]
         names += [f"{role}-{index}" for role in ("rollout", "reward") for index in range(getattr(spec, role).replicas)]
         self._services = [ServiceChild(name, wiring, self._group, logs, scratch, spec) for name in names]
@@ -93,6 +100,16 @@ class Launcher:
     def loading(self) -> list[str]:
         """The services that are not ready yet."""
         return [service.name for service in self._services if not service.is_ready]
+
+    def excuse_the_wait(self) -> None:
+        """Loading has a deadline of its own, so the controller must not take it for a stall."""
+        if not self.loading() or time.monotonic() - self._excused_at < 1:
+            return
+        spec, self._excused_at = self._spec, time.monotonic()
+        adaptive = spec.adaptive_async.model_dump_json()
+        settings = Settings(run=self._run_id, steps=spec.steps, adaptive_async_json=adaptive, waiting_for_pods=True)
+        with suppress(grpc.RpcError), grpc.insecure_channel(self._controller_address) as channel:
+            LiveStub(channel).Sync(settings, timeout=0.3, metadata=self._access.metadata)
 
     def pass_on_notices(self) -> None:
         for notice in self._notices.poll():

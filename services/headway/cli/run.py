@@ -83,6 +83,7 @@ def _supervise(launcher: Launcher, feed: LineFeed, display: Display, signals: li
     try:
         while not launcher.has_succeeded() and not signals:
             launcher.restart_the_dead()
+            launcher.excuse_the_wait()
             display.waiting_for(launcher.loading())
             follow()
     except RunError as error:

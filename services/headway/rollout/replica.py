@@ -50,7 +50,7 @@ class Replica:
         self._healthy = False
         self._directive = Directive()
         self._held = WeightVersion()
-        self._weights = WeightClient(access)
+        self._fetching: asyncio.Task[None] | None = None
         self._working: dict[int, tuple[Attempt, asyncio.Task[None]]] = {}
         self._generated: list[Attempt] = []
         self._directed, self._has_news = asyncio.Event(), asyncio.Event()
@@ -60,7 +60,6 @@ class Replica:
         call = ControllerStub(channel).Attach(self._statuses(), metadata=self._access.metadata, wait_for_ready=True)
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._keep_weights_fresh())
                 tasks.create_task(self._prove_health())
                 async for directive in call:
                     self._follow(directive, tasks)
@@ -76,6 +75,9 @@ class Replica:
             for draw in list(self._working):
                 self._drop(draw)
             self._generated.clear()
+            if self._fetching:  # The last trainer may hang, and never end the call.
+                self._fetching.cancel()
+            self._fetching = tasks.create_task(self._keep_weights_fresh(WeightClient(self._access)))
         self._directive = directive
         self._directed.set()
         ASYNC_RATIO.set(directive.async_ratio)
@@ -101,8 +103,10 @@ class Replica:
             ref.answer_tokens, ref.oldest_version = len(versions), int(versions.min())
             await self._exchange.generated.add(ref)
             TOKENS.inc(len(versions))
-        del self._working[lease.attempt.draw]
-        self._generated.append(lease.attempt)  # It can wait for the next status: the ref is what moves the run on.
+        # A call to Redis that ends just as it is cancelled returns, so the lease may have been dropped all the same.
+        if self._working.get(lease.attempt.draw) == (lease.attempt, asyncio.current_task()):
+            del self._working[lease.attempt.draw]
+            self._generated.append(lease.attempt)  # It can wait for the next status: the ref moves the run on.
 
     async def _prove_health(self) -> None:
         while True:
@@ -110,7 +114,7 @@ class Replica:
             if self._directive.benched:
                 self._healthy = await passes_trial(self._engine, self._watchdog)
 
-    async def _keep_weights_fresh(self) -> None:
+    async def _keep_weights_fresh(self, client: WeightClient) -> None:
         while True:
             await self._directed.wait()
             wanted = self._directive.weights
@@ -119,14 +123,14 @@ class Replica:
                 continue
             began = time.monotonic()
             try:
-                await self._update_weights()
+                await self._update_weights(client)
             except TransferFailedError:  # The trainer is restarting, or about to join: a new directive will follow.
                 await asyncio.sleep(_STATUS_SECONDS)
             else:
                 UPDATE_SECONDS.inc(time.monotonic() - began)
 
-    async def _update_weights(self) -> None:
-        async with self._weights.newest(self._directive.weights_address) as snapshot:
+    async def _update_weights(self, client: WeightClient) -> None:
+        async with client.newest(self._directive.weights_address) as snapshot:
             wanted = self._directive.weights
             if (snapshot.weights.run, snapshot.weights.incarnation) != (wanted.run, wanted.incarnation):
                 raise TransferFailedError
