@@ -28,6 +28,9 @@ rules:
   - {apiGroups: [""], resources: [configmaps, services], verbs: [get, list, watch, create, patch]}
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch, create, patch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [get, list, watch, create, patch]}
+  # It makes each run's Secret from a key of its own, and can read no other.
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [headway-operator-key], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [list, create]}
 ---

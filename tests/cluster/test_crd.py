@@ -19,6 +19,7 @@ DEFAULT = Namespace("default")
     [
         ({"stpes": 3}, 'unknown field "spec.stpes"'),
         ({"steps": 0}, "spec.steps"),
+        ({"algorithm": {"promptsPerStep": 65537}}, "less than or equal to 65536"),
         ({"model": {}}, "spec.model.name: Required"),
         ({"adaptiveAsync": {"minAsyncRatio": 1}}, "minAsyncRatio is above maxAsyncRatio"),
         ({"algorithm": {"correction": {"high": 1}}}, "greater than 1"),
@@ -66,6 +67,10 @@ def test_what_a_checkpoint_depends_on_cannot_change(space):
     }.items():
         refusal = space.attempt("patch", "trainingrun", "run", "--type=merge", "-p", json.dumps({"spec": spec})).stderr
         assert f"{path}: " in refusal and "cannot change" in refusal
+    added = json.dumps({"spec": {"startFrom": "s3://bucket/other"}})
+    assert "can only be removed" in space.attempt("patch", "trainingrun", "run", "--type=merge", "-p", added).stderr
+    space.apply(parked("second", suspend=True, startFrom="pvc://claim/run"))
+    space.edit("second", startFrom=None)
     space.edit(
         "run",
         steps=20,

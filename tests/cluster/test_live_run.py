@@ -1,5 +1,6 @@
 """One run in real pods, and all that can happen to it on the way. After each, the logs hold every draw once."""
 
+import base64
 import json
 import os
 import shutil
@@ -7,9 +8,13 @@ import signal
 import subprocess
 import time
 
+import grpc
 import psutil
 import pytest
+import redis
 
+from headway_operator.names import ROLE
+from tests.support.calls import answers_to_every_call
 from tests.support.cluster import CHART, chart_objects, eventually, helm
 from tests.support.pod_runs import apply_tiny_run, fetch_and_check
 from tests.support.prometheus import ask, prometheus
@@ -19,13 +24,15 @@ from tests.support.specs import COIN
 pytestmark = pytest.mark.timeout(900)
 
 SLOW_COIN = COIN.replace("    return", "    __import__('time').sleep(0.5)\n    return")
+PAUSED_TOO = ("redis", "trainer")
+"""The other roles have the trainer's probes."""
 UNDER_WAY = 4 * 5
 """The most that admission allows beyond a batch."""
 
 
 @pytest.fixture(scope="module")
 def applied(node):
-    apply_tiny_run(node, "live", SLOW_COIN, steps=100_000, checkpoint={"everySteps": 3})
+    apply_tiny_run(node, "live", SLOW_COIN, steps=100_000, checkpoint={"everySteps": 3}, tls=True, stallSeconds=45)
     yield
     node.kubectl("delete", "trainingrun/live")
 
@@ -112,17 +119,54 @@ def test_an_operator_restart_and_a_helm_upgrade_disturb_no_pod(run, chart, opera
 
 
 @pytest.mark.parametrize("role", ["controller", "redis", "reward", "rollout", "trainer"])
-def test_the_run_goes_on_after_a_pod_is_killed_and_after_it_is_deleted(run, role):
-    """Pitfall 44."""
-    (container,) = containers(run, role)
-    tasks = subprocess.check_output(["ctr", "--namespace=k8s.io", "tasks", "list"], text=True).splitlines()
-    (pid,) = (int(task.split()[1]) for task in tasks if task.split()[0] == container.partition("://")[2])
-    os.kill(pid, signal.SIGKILL)
-    eventually(lambda: not psutil.pid_exists(pid))
-    status = run.until("live", lambda status: status.get("lastRestart", "").startswith(f"live-{role}"))
-    assert "status 137" in status["lastRestart"]
-    goes_on(run)
-    run.kubectl("delete", "pods", f"--selector=headway.dev/run=live,headway.dev/role={role}")
+def test_the_run_goes_on_after_a_pod_is_killed_deleted_or_paused(run, role):
+    """Pitfall 44. With `-s`, it shows the times."""
+    # The kubelet would delay a pod's second restart, so each signal goes to a new one.
+    for fault in ("SIGKILL", "deleted", "SIGSTOP") if role in PAUSED_TOO else ("SIGKILL", "deleted"):
+        (container,), began = containers(run, role), time.monotonic()
+        if fault == "deleted":
+            run.kubectl("delete", "pods", f"--selector=headway.dev/run=live,headway.dev/role={role}")
+        else:
+            tasks = subprocess.check_output(["ctr", "--namespace=k8s.io", "tasks", "list"], text=True).splitlines()
+            (pid,) = (int(task.split()[1]) for task in tasks if task.split()[0] == container.partition("://")[2])
+            name = run.of_run("pods", "live", role)[0]["metadata"]["name"]
+            os.kill(pid, signal.Signals[fault])
+            eventually(lambda pid=pid: not psutil.pid_exists(pid))
+            status = run.until("live", lambda status, name=name: status.get("lastRestart", "").startswith(name))
+            assert "status 137" in status["lastRestart"]
+        goes_on(run)
+        print(f"\n{role}, {fault}: two more checkpoints after {time.monotonic() - began:.0f} s")
+
+
+def test_only_the_runs_secret_over_tls_gets_in_and_a_deleted_secret_is_made_again(run):
+    def the_secret():
+        (found,) = run.of_run("secrets", "live")
+        return found["metadata"]["name"], {key: base64.b64decode(value) for key, value in found["data"].items()}
+
+    name, keys = the_secret()
+    secret, authority = keys["secret"].decode(), keys["ca.crt"]
+    addresses = {pod["metadata"]["labels"][ROLE]: pod["status"]["podIP"] for pod in run.of_run("pods", "live")}
+
+    def client(password, **options):
+        return redis.Redis(addresses["redis"], password=password, protocol=2, retry=None, socket_timeout=10, **options)
+
+    over_tls = {"ssl": True, "ssl_ca_data": authority.decode(), "ssl_check_hostname": False}
+    for role in ("controller", "trainer"):
+        address = f"{addresses[role]}:50051"
+        assert answers_to_every_call(address, secret) == {grpc.StatusCode.UNAVAILABLE}
+        for other in (None, secret[::-1]):
+            assert answers_to_every_call(address, other, authority) == {grpc.StatusCode.UNAUTHENTICATED}
+    for refused in (client(None, **over_tls), client(secret[::-1], **over_tls), client(secret)):
+        with pytest.raises(redis.ConnectionError):
+            refused.dbsize()
+    logs = run.kubectl("logs", "--selector=headway.dev/run=live", "--tail=-1")
+    assert secret not in logs + run.kubectl("get", "trainingruns,pods,configmaps,events", "--output=json")
+    assert client(secret, **over_tls).flushall()
+
+    run.kubectl("delete", "secret", name)
+    run.kubectl("delete", "pods", "--selector=headway.dev/run=live,headway.dev/role=reward")
+    eventually(lambda: run.of_run("secrets", "live"))
+    assert the_secret()[1]["secret"] == keys["secret"]
 
 
 def test_a_new_trainer_template_never_gives_two_trainers(run):

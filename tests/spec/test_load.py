@@ -71,3 +71,19 @@ def test_the_schema_has_no_unions_but_optional_fields():
     unions = [field["anyOf"] for section in sections for field in section["properties"].values() if "anyOf" in field]
     assert unions
     assert all(len(union) == 2 and {"type": "null"} in union for union in unions)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("#" * (1 << 20) + "\n", "over 1 MiB"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(9)), "100,000 values"),
+        ("a: &a [*a]", "100,000 values"),
+        ("[" * 5000, "nested too deeply"),
+    ],
+    ids=["large", "aliases", "a cycle", "deep"],
+)
+def test_a_file_past_a_limit_is_refused(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(BadInputError, match=message):
+        load_run(tmp_path / "run.yaml")

@@ -68,3 +68,9 @@ def test_rendered_text_is_known_without_the_templates_default_system_turn_or_rea
     chat = Chat(tiny.write_model(tmp_path, template=template))
     assert as_text(chat.encode("hi")).endswith("Help.<|end|>\n<|turn|>user\nhi<|end|>\n<|turn|>assistant\n<think>\n")
     assert as_text(chat.encode(RENDERED)) == RENDERED
+
+
+def test_a_prompt_of_megabytes_is_refused_by_its_beginning(tiny_model):
+    with pytest.raises(DrawFailedError, match="characters, for a context of 256 tokens") as raised:
+        Chat(tiny_model()).encode("x" * (16 << 20))
+    assert raised.value.outcome == Outcome.PROMPT_TOO_LONG

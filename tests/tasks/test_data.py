@@ -73,3 +73,30 @@ def test_a_url_gives_the_same_rows_as_the_file_and_its_errors_quote_no_secret(tm
         with pytest.raises(BadInputError, match=f"^cannot download http://{site}/absent: the server answered 404$"):
             Dataset(f"http://user:secret@{site}/absent?signature=secret")
         server.shutdown()
+
+
+def test_a_row_at_the_limit_loads_and_one_past_it_is_refused_before_its_end(tmp_path):
+    row = b'{"prompt": "' + "é".encode() * ((8 << 20) - 7) + b'"}'
+    assert len(row) == 16 << 20 and len(dataset(tmp_path, row + b"\r\n" + row)) == 2
+    with pytest.raises(BadInputError, match="line 1: the row is over 16 MiB"):
+        Dataset("/dev/zero")
+
+
+def test_a_download_is_tried_again_and_one_that_is_cut_short_is_an_error():
+    body, answers = b'{"prompt": "a"}\n', [(503, 0), (200, 0), (200, 9)]
+
+    class Flaky(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            status, missing = answers.pop(0)
+            self.send_response(status)
+            self.send_header("Content-Length", len(body) + missing)
+            self.end_headers()
+            self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Flaky) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/d"
+        assert len(Dataset(url)) == 1
+        with pytest.raises(BadInputError, match="cannot download"):
+            Dataset(url)
+        server.shutdown()

@@ -61,6 +61,8 @@ def channel(address: str, access: Access) -> grpc.aio.Channel:
     options: list[tuple[str, Any]] = [
         _MESSAGE_LIMIT,
         ("grpc.enable_http_proxy", 0),
+        # Or a new channel may be given the connection of an old one, to a peer that hangs.
+        ("grpc.use_local_subchannel_pool", 1),
         # A restarted peer is back within seconds; gRPC's own back-off grows to two minutes.
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
