@@ -786,6 +786,10 @@ spec:
               defaultImage:
                 description: The operator's default when the run last started or resumed. An upgrade does not change it.
                 type: string
+              podContract:
+                description: What the run's pods need of their image. If an upgrade changes that, the run saves and resumes
+                  by itself.
+                type: integer
               step:
                 description: Finished steps.
                 type: integer

@@ -28,6 +28,7 @@ class Applier:
         self._applied: dict[Key, tuple[bytes, bytes]] = {}
         self._refused: dict[Key, tuple[bytes, float, Problem]] = {}
         self._pause = 1.0
+        self._has_made_the_secret = False
 
     async def apply(self, wanted: Sequence[Json]) -> None:
         refusals = []
@@ -50,7 +51,7 @@ class Applier:
 
     def doubt_the_secret(self) -> None:
         """The operator may not read Secrets, so it learns that one is gone only from a pod that cannot start."""
-        self._applied = {key: value for key, value in self._applied.items() if key[0] != "Secret"}
+        self._has_made_the_secret = False
 
     def exists(self, body: Json) -> bool:
         return (body["kind"], body["metadata"]["name"]) in self._objects
@@ -60,14 +61,13 @@ class Applier:
         if live and live.size:  # A claim grows by hand. Asking for the old size would get the whole apply refused.
             body = merge(body, {"spec": {"resources": {"requests": {"storage": live.size}}}})
         sent = digest(body)
-        if key in self._applied if key[0] == "Secret" else live and self._applied.get(key) == (sent, live.content):
+        if live and self._applied.get(key) == (sent, live.content):
             return None
         if (refused := self._refused.get(key)) and refused[0] == sent and time.monotonic() < refused[1]:
             return refused[2]
         try:
             if key[0] == "Secret":
-                await self._api.create_if_absent(body)
-                self._applied[key] = sent, b""
+                await self._make_the_secret(body)
                 return None
             if not live:
                 await self._check_free(key)
@@ -80,6 +80,11 @@ class Applier:
         self._cache.see(key[0], answer)
         self._applied[key] = sent, content_of(answer)
         return None
+
+    async def _make_the_secret(self, body: Json) -> None:
+        if not self._has_made_the_secret:
+            await self._api.create_if_absent(body)
+            self._has_made_the_secret = True
 
     async def _check_free(self, key: Key) -> None:
         """A forced apply would take over whatever has the name, which the run's author may have no right to touch."""

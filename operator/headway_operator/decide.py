@@ -7,7 +7,7 @@ from headway.wire.live_pb2 import Progress
 from headway_operator.digests import digest, without_defaults
 from headway_operator.names import RunRef
 from headway_operator.observe import Problem
-from headway_operator.pods import claim_of
+from headway_operator.pods import POD_CONTRACT, claim_of
 from headway_operator.render import replicas_of
 from headway_operator.seen import Seen, current_pods
 from headway_operator.status import Condition, Failure, LastCheckpoint, Phase, Status
@@ -31,7 +31,7 @@ def decide(run: RunRef, spec: Spec, status: Status, seen: Seen, default_image: s
         phase: Phase = "Suspending" if leaving else "Suspended"
         status = _changed(status, phase=phase, message=message, failure=None, completion_time=None)
     else:
-        if not status.is_active:
+        if not status.is_active or status.pod_contract != POD_CONTRACT:
             status, seen = _started(status, seen, default_image), Seen(seen.generation, seen.now, seen.pods)
         return _active(run, spec, _changed(status, image=spec.image or status.default_image), seen)
     return _described(run, spec, status, seen, Problem(status.phase or "", status.message or ""))
@@ -49,6 +49,7 @@ def _started(status: Status, seen: Seen, image: str) -> Status:
         status,
         attempt=(status.attempt or 0) + 1,
         default_image=image,
+        pod_contract=POD_CONTRACT,
         start_time=seen.now,
         completion_time=None,
         failure=None,

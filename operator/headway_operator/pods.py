@@ -12,6 +12,9 @@ from headway_operator.keys import SECRET
 from headway_operator.merge import merge
 from headway_operator.names import ATTEMPT, CONTAINER, GROUP, GRPC_PORT, HTTP_PORT, REDIS_PORT, Json, RunRef
 
+POD_CONTRACT = 2
+"""It rises when pods come to need something of their image that an earlier one lacks."""
+
 _USER = 10001
 _SMALL = Resources(requests={"cpu": "100m", "memory": "256Mi"})
 _SECONDS_TO_SAVE = 900
@@ -118,13 +121,14 @@ def _probes(spec: Spec) -> Json:
     def probe(path: str, period: int, **rest: int) -> Json:
         return {"httpGet": {"path": path, "port": HTTP_PORT}, "periodSeconds": period, **rest}
 
-    failures = math.ceil(spec.silence_seconds / _PROBE_SECONDS)
-    # A service that gives no answer cannot save either, so it gets no time for that.
-    liveness = {"timeoutSeconds": _PROBE_SECONDS, "failureThreshold": failures, "terminationGracePeriodSeconds": 1}
+    failures = max(2, math.ceil(spec.silence_seconds / _PROBE_SECONDS))
+    # A service that is not ready has nothing to save, and one that gives no answer cannot, so they get no time for it.
+    deadly = {"timeoutSeconds": _PROBE_SECONDS, "terminationGracePeriodSeconds": 1}
     return {
-        "startupProbe": probe("/healthz", 1, failureThreshold=300),
+        # Loading a library can keep a service from answering for minutes. The operator's own deadline comes first.
+        "startupProbe": probe("/readyz", 1, failureThreshold=min(spec.startup_seconds, 1 << 30) + 60, **deadly),
         "readinessProbe": probe("/readyz", 2, timeoutSeconds=10),
-        "livenessProbe": probe("/healthz", _PROBE_SECONDS, **liveness),
+        "livenessProbe": probe("/healthz", _PROBE_SECONDS, failureThreshold=failures, **deadly),
     }
 
 

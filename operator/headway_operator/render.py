@@ -34,7 +34,7 @@ def render(run: RunRef, spec: Spec, image: str, attempt: int, callers: Callers, 
     ports = {"controller": GRPC_PORT, "trainer": GRPC_PORT, "redis": REDIS_PORT}
     return [
         *([_claim(run, spec, image)] if spec.storage.needs_a_claim else []),
-        _object(run, "Secret", keys.name, immutable=True, stringData=keys.content),
+        _object(run, "Secret", keys.name, stringData=keys.content),
         _run_file(run, spec),
         _network_policy(run, callers),
         *(_service(run, role, port) for role, port in ports.items() if role in replicas),

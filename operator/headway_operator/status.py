@@ -61,6 +61,8 @@ class Status(_Block):
     """The image in use."""
     default_image: str | None = None
     """The operator's default when the run last started or resumed. An upgrade does not change it."""
+    pod_contract: int | None = None
+    """What the run's pods need of their image. If an upgrade changes that, the run saves and resumes by itself."""
     step: int | None = None
     """Finished steps."""
     reward: float | None = None

@@ -121,6 +121,8 @@ def test_a_synchronous_run_with_long_prompts_few_rows_and_a_second_start(tmp_pat
     changed = headway("run", run, "--output", out, "--set", "seed=1", "--set", "steps=5")
     assert (changed.returncode, contents()) == (2, before)
     assert "another seed" in changed.stderr
+    (tmp_path / "other.jsonl").write_text('{"question": "other"}')
+    assert "another data.train" in headway("run", run, "--output", out, "--set", "data.train=other.jsonl").stderr
 
     assert headway("run", run, "--output", out, "--set", "steps=5").returncode == 0
     assert_each_step_and_draw_once(out, 5)

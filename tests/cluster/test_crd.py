@@ -93,6 +93,7 @@ def test_every_status_field_reads_back_and_shows_in_its_column(space, operator_p
         "failure": {"reason": "R", "cause": "c", "specDigest": "d"},
         "defaultImage": "d",
         "notice": "n",
+        "podContract": 2,
     }
     assert set(status) == set(keys_of(Status))
     space.apply(parked("run"))

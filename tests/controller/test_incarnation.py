@@ -116,8 +116,9 @@ def test_fewer_usable_rows_than_a_batch_go_into_further_epochs():
 )
 def test_a_run_whose_every_draw_fails_ends_with_that_cause(outcome, cause):
     """Pitfalls 23 and 29."""
-    controller = start()
-    for _ in range(10):
+    controller = start(clock=(clock := Clock()))
+    for clock.now in range(0, 3000, 300):
+        controller.replica_holds(0, 0, healthy=True)
         for draw in controller.grant_leases():
             controller.scored(ref(draw, outcome))
     assert controller.next_batch() is None
@@ -220,16 +221,30 @@ def test_a_replica_that_holds_the_last_group_gets_no_lease_until_it_is_healthy()
     assert numbers(train(controller)) == [0, 1]
 
 
-def test_a_replica_that_keeps_answering_nothing_does_not_swallow_the_draws():
-    controller, wasted = start(size=2, ratio=0), 0
+@pytest.mark.parametrize("size", [2, 32])
+def test_a_replica_that_is_quick_to_answer_nothing_costs_no_draw(size):
+    controller, in_hand, settled = start(size=size, ratio=0), [], []
     controller.replica_holds(1, 0)
-    while controller.version < 20:
-        for draw in controller.grant_leases():
-            controller.scored(ref(draw, "empty_answer" if draw.replica == 1 else None))
-            wasted += draw.replica == 1
-        train(controller)
+    while controller.version < 5:
+        while granted := controller.grant_leases():
+            in_hand += [draw for draw in granted if draw.replica == 0]
+            for draw in (draw for draw in granted if draw.replica == 1):
+                controller.scored(ref(draw, "empty_answer"))
+        score(controller, in_hand)
+        settled += [(each.draw, each.outcome) for each in train(controller).settled]
         controller.replica_holds(1, controller.version)
-    assert wasted == 3 and controller.is_benched(1) and not controller.diagnosis.fatal
+    assert sorted(settled) == [(draw, "trained") for draw in range(5 * size)]
+    assert controller.is_benched(1) and not controller.diagnosis.fatal
+
+
+def test_a_replica_that_passes_its_trial_and_never_delivers_does_not_go_on_for_ever():
+    controller = start(clock=(clock := Clock()), stallSeconds=30)
+    for clock.now in range(300):
+        controller.replica_holds(0, 0, healthy=True)
+        for draw in controller.grant_leases():
+            controller.renew(ref(draw).attempt)
+        controller.tick()
+    assert "leases of draw" in controller.diagnosis.fatal
 
 
 def steps_until_failure(left_out, **settings):

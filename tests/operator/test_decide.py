@@ -160,3 +160,13 @@ def test_a_ready_trainer_that_does_not_answer_is_reported():
     for _ in range(12):
         tally.deaths(run.status, pods(), None)
     assert run.look(pods=pods(), unreachable=tally.unreachable).condition("Ready").reason == "Unreachable"
+
+
+def test_a_run_whose_image_is_too_old_for_the_new_pods_saves_and_resumes_on_the_new_one():
+    run = Run()
+    run.look(pods=pods(), progress=Progress(step=3, notice="a checkpoint is damaged"))
+    assert run.status.notice and "Notice" in run.told
+    run.status = run.status.model_copy(update={"pod_contract": None})
+    upgraded = run.look(9, "new", pods=pods())
+    assert (upgraded.attempt, upgraded.image, upgraded.step) == (2, "new", 3) and earlier_trainer(upgraded, pods())
+    assert run.look(20, "newer", pods=pods(2)).image == "new"

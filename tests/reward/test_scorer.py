@@ -155,9 +155,17 @@ def f(completions):
     assert log.count("printed over 1 MiB") == 2 and 2 << 20 < len(log) < 1000 + (2 << 20)
 
 
-def test_a_traceback_that_quotes_a_key_hides_it(python, monkeypatch):
+def test_a_traceback_that_quotes_a_key_hides_it(python, monkeypatch, capfd):
     monkeypatch.setenv("JUDGE_TOKEN", "a-token-of-the-user")
     monkeypatch.setenv("JUDGE_URL", "https://user:pass%2Fword@judge.test")
-    source = "import os\ndef f(completions): raise OSError(os.environ['JUDGE_TOKEN'], os.environ['JUDGE_URL'])"
+    source = """
+import os, time
+def f(completions):
+    for piece in ("the key is a-token-", "of-the-user\\n"):
+        print(piece, end="")
+        time.sleep(0.1)
+    raise OSError(os.environ['JUDGE_TOKEN'], os.environ['JUDGE_URL'])
+"""
     (failure,) = score([python(source)], group(["x"]))
+    assert "the key is [hidden]\n" in capfd.readouterr().err
     assert str(failure).endswith("[hidden]] https://user:[hidden]@judge.test")

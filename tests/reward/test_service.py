@@ -4,6 +4,7 @@ from headway.episodes.group import Episode, Group, Segment
 from headway.reward.scorer import Scorer
 from headway.reward.service import Consumer
 from headway.runtime.exchange import Exchange
+from headway.runtime.watchdog import Watchdog
 from headway.spec.models import Reward
 from headway.wire.episodes_pb2 import Attempt, Ref
 
@@ -24,7 +25,7 @@ def test_quick_groups_travel_together_and_neither_a_stuck_nor_a_lost_one_holds_t
             if draw != lost:
                 await exchange.store.put(ref, Group([Segment.given([1])], [Episode(0, True, [])], {"draw": draw}))
             await exchange.generated.add(ref)
-        find, consumer = exchange.store.find, Consumer(exchange)
+        find, consumer = exchange.store.find, Consumer(exchange, Watchdog(60))
         exchange.store.find = lambda wanted: fetches.append(wanted) or find(wanted)
         tasks = [asyncio.create_task(consumer.work(Sticking())) for _ in range(2)]
         while len(refs) < 99:
@@ -54,7 +55,7 @@ def test_waiting_in_the_queue_does_not_count_against_a_rewards_time(redis_url, t
         given = [Ref(attempt=Attempt(draw=draw)) for draw in range(200)]
         await asyncio.gather(*(exchange.store.put(ref, group) for ref in given))
         await asyncio.gather(*map(exchange.generated.add, given))
-        consumer = Consumer(exchange)
+        consumer = Consumer(exchange, Watchdog(60))
         tasks = [asyncio.create_task(consumer.work(scorer)) for scorer in scorers]
         while len(refs) < 200:
             refs += [entry.ref for entry in await exchange.scored.take("controller", 100)]

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -33,7 +32,7 @@ def deadly(method):
         return method(*arguments)
     return call
 
-for name in ("write", "move_in", "create", "delete", "_flush"):
+for name in ("write", "move_in", "create", "delete_under", "_flush"):
     setattr(Store, name, deadly(getattr(Store, name)))
 commit(storage, 2, keep=1)
 """
@@ -153,14 +152,42 @@ def test_damage_to_the_history_costs_no_line_of_the_logs_that_still_counts(tmp_p
     saved_at(tmp_path, 2, 4, 6, keep=3)
     (tmp_path / "history" / path).write_bytes(b"\0" * 9)
     assert resumed(tmp_path)[1] == f"step {step}" and steps_in(tmp_path) == list(range(1, step + 1))
-    assert f"{path} is damaged" in caplog.text
+    assert f"{path} is damaged" in caplog.text and len(checkpoints(tmp_path)) == 3
 
 
-def test_checkpoints_whose_history_is_gone_are_not_taken_for_leftovers(tmp_path):
-    saved_at(tmp_path, 1)
-    shutil.rmtree(tmp_path / "history")
-    with pytest.raises(BadInputError, match="lacks the records of checkpoints/step-000001-owner-1"):
+@pytest.mark.parametrize(("steps", "gone"), [([1], "*"), ([1, 2, 3], "*[34].json"), ([1], "")])
+def test_checkpoints_whose_records_are_gone_are_not_taken_for_leftovers(tmp_path, steps, gone):
+    saved_at(tmp_path, *steps, keep=3)
+    (tmp_path / f"history/records/{len(steps) + 1:08}.json").write_text("")
+    for record in tmp_path.glob(f"history/records/{gone or 'none'}"):
+        record.unlink()
+    before = contents(tmp_path)
+    with pytest.raises(BadInputError, match=f"lacks the records of checkpoints/step-00000{steps[-1]}-owner-1"):
         resumed(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_damaged_record_that_a_later_claim_has_read_costs_nothing(tmp_path):
+    saved_at(tmp_path, 2, 4)
+    claimed(tmp_path)
+    (tmp_path / "history/records/00000003.json").write_text("")
+    storage, weights = resumed(tmp_path)
+    commit(storage, 6)
+    storage.rebuild_logs()
+    assert (weights, steps_in(tmp_path)) == ("step 4", [1, 2, 3, 4, 5, 6])
+
+
+@pytest.mark.parametrize("keep_models", [False, True])
+def test_what_a_user_puts_in_a_checkpoint_neither_damages_it_nor_is_followed_out_of_it(tmp_path, keep_models):
+    saved_at(run := tmp_path / "run", 1)
+    (tmp_path / "evals").mkdir()
+    (tmp_path / "evals" / "scores").write_text("mine")
+    (run / "checkpoints/step-000001-owner-1/evals").symlink_to(tmp_path / "evals")
+    (run / "checkpoints/step-000001-owner-1/model/Icon\r").write_text("the Finder's")
+    storage, _ = resumed(run)
+    storage.publish_model()
+    commit(storage, 2, keep=1, keepModels=keep_models)
+    assert (tmp_path / "evals" / "scores").exists() and len(checkpoints(run)) == 1 + keep_models
 
 
 @given(st.lists(st.tuples(st.integers(1, 3), st.booleans(), st.booleans()), min_size=1, max_size=6))

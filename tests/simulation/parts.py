@@ -130,6 +130,7 @@ class Controller(Process):
 
     def tick(self):
         self.ticks += 1
+        # A stall during the faults may be real. A run that is still stalled after them has broken a promise.
         self.core.change(self.world.spec, waiting_for_pods=self.world.time < 200)
         if now := self.core.now:
             now.tick()
@@ -159,10 +160,12 @@ class Controller(Process):
             self.dispatch()
 
     def hear(self, number, status):
+        self.world.promises.heard(number, status)
         self.core.hear(number, status)
         self.dispatch()
 
     def take(self, ref):
+        self.world.promises.takes(ref)
         if not self.core.accept(ref):
             self.world.redis.release([ref])
         self.dispatch()
@@ -187,7 +190,7 @@ class Replica(Process):
 
     def __init__(self, world):
         super().__init__(world)
-        self.number = None
+        self.number, self.empty_answers = None, 0
         self.start()
 
     def start(self):
@@ -227,9 +230,20 @@ class Replica(Process):
         for lease in directive.leases:
             ref = Ref(run="run", incarnation=directive.weights.incarnation, attempt=lease.attempt)
             self.working[lease.attempt.draw] = ref
+            if self.empty_answers and self.world.is_faulty:
+                self.empty_answers -= 1
+                self.answer_nothing(ref)
+                continue
             seconds = min(60, self.rng.paretovariate(1.1))
             self.after(seconds, lambda ref=ref, first=self.weights: self.finish(ref, first))
         self.fetch()
+
+    def answer_nothing(self, ref):
+        ref.failure.CopyFrom(Failure(outcome="empty_answer"))
+        self.world.promises.failed.add(key_of(ref))
+        self.world.redis.add("scored", ref)
+        del self.working[ref.attempt.draw]
+        self.generated.append(ref.attempt)
 
     def finish(self, ref, first_weights):
         if self.working.get(ref.attempt.draw) is not ref:

@@ -1,7 +1,8 @@
-"""What must hold after every event, worked out from what the parts did and not from the controller's own sums."""
+"""What must hold after every event, worked out from what the parts did, and from the controller's state."""
 
 import json
 import math
+from collections import Counter
 from functools import cache
 
 from tests.simulation.parts import incarnation_of, key_of
@@ -35,7 +36,8 @@ class Promises:
         self.stray = set()
         """Payloads with no ref: it has yet to be sent, or a fault took it."""
         self._leases = {}
-        """By incarnation and draw: the gap that was allowed at its first lease, and its latest attempt."""
+        """By incarnation and draw: the gap that was allowed at its first lease, its latest attempt and replica."""
+        self._empty_in_a_row, self._benched = Counter(), set()
         self._last_join = None
 
     def check(self):
@@ -58,7 +60,7 @@ class Promises:
 
         current = incarnation_of(world.controller.joined.weights)
         needed = {*(each.draw for each in in_training), *(draw.number for draw in now.ledger)}
-        if spare := {key for key in world.redis.payloads if key[0] == current and key[1] not in needed} - self.stray:
+        if spare := {key for key in world.redis.payloads if key[0] != current or key[1] not in needed} - self.stray:
             told_of = {key_of(ref) for stream in (world.redis.streams or {}).values() for ref in stream.values()}
             promise(not world.redis.streams or spare <= told_of, "Redis holds only what is needed")
 
@@ -67,6 +69,23 @@ class Promises:
         before, self._last_join = self._last_join, (controller.life, order)
         promise(before is None or self._last_join > before, "incarnations only rise")
         self.world.counts["joins"] += 1
+        self._empty_in_a_row, self._benched = Counter(), set()
+
+    def heard(self, replica, status):
+        if status.healthy:
+            self._benched.discard(replica)
+
+    def takes(self, ref):
+        """From the stream of scored refs."""
+        controller = self.world.controller
+        now = controller.core.now
+        if now and ref.incarnation == controller.joined.weights.incarnation and now.awaits(ref.attempt):
+            replica = self._leases[key_of(ref)[:2]][2]
+            if not ref.HasField("failure"):
+                self._empty_in_a_row[replica] = 0
+            elif ref.failure.outcome == "empty_answer":
+                self._empty_in_a_row[replica] += 1
+                self._benched |= {replica} if self._empty_in_a_row[replica] >= 3 else set()
 
     def granted(self, draws):
         if not draws:
@@ -74,19 +93,20 @@ class Promises:
         now, settings = self.world.controller.core.now, self.world.spec.adaptive_async
         current, size = incarnation_of(self.world.controller.joined.weights), self.world.spec.algorithm.prompts_per_step
         for draw in draws:
-            promise(not now.is_benched(draw.replica), "a benched replica gets no lease")
+            promise(draw.replica not in self._benched, "a replica that keeps failing gets no lease until it is healthy")
             gap = settings.max_version_gap if draw.attempt == 1 else self._leases[current, draw.number][0]
-            self._leases[current, draw.number] = gap, draw.attempt
+            self._leases[current, draw.number] = gap, draw.attempt, draw.replica
             self.world.counts["draws leased again"] += draw.attempt > 1
         if any(draw.attempt == 1 for draw in draws):
-            places = math.ceil(size * (1 + settings.max_async_ratio * settings.max_version_gap) - 1e-9)
+            promise(settings.min_async_ratio <= now.ratio <= settings.max_async_ratio, "the ratio keeps its limits")
+            places = math.ceil(size * (1 + now.ratio * settings.max_version_gap) - 1e-9)
             promise(now.untrained <= min(places, size * (self.world.spec.steps - now.version)), "admission is bounded")
 
     def trains_on(self, trainer, batch, payloads):
         ours, done = incarnation_of(trainer.version()), len(trainer.steps)
         promise(len(batch.refs) == self.world.spec.algorithm.prompts_per_step, "a batch is whole")
         for ref, sampled_by in zip(batch.refs, payloads, strict=True):
-            gap, attempt = self._leases[ours, ref.attempt.draw]
+            gap, attempt, _ = self._leases[ours, ref.attempt.draw]
             promise(incarnation_of(ref) == ours and ref.attempt.number == attempt, "only the current attempt counts")
             for version, weights in sampled_by:
                 promise(version <= done and weights is [None, *trainer.steps][version], "tokens come from this history")

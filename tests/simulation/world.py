@@ -110,6 +110,11 @@ def broken_connections(world):
     world.rng.choice(world.replicas).attach()
 
 
+def sick_replicas(world):
+    """It answers nothing, and at once. It may still pass its trial."""
+    world.rng.choice(world.replicas).empty_answers = world.rng.randint(1, 7)
+
+
 def emptied_redis(world):
     world.redis.lose_all()
 
@@ -123,4 +128,13 @@ def live_edits(world):
     world.controller.core.change(world.spec, False)
 
 
-FAULTS = (crashes, pauses, paused_trainers_replaced, broken_connections, emptied_redis, evicted_payloads, live_edits)
+FAULTS = (
+    crashes,
+    pauses,
+    paused_trainers_replaced,
+    broken_connections,
+    sick_replicas,
+    emptied_redis,
+    evicted_payloads,
+    live_edits,
+)

@@ -77,8 +77,8 @@ def test_the_schema_has_no_unions_but_optional_fields():
     ("text", "message"),
     [
         ("#" * (1 << 20) + "\n", "over 1 MiB"),
-        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(9)), "100,000 values"),
-        ("a: &a [*a]", "100,000 values"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(9)), "20,000 values"),
+        ("a: &a [*a]", "within its own anchor"),
         ("[" * 5000, "nested too deeply"),
     ],
     ids=["large", "aliases", "a cycle", "deep"],

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headway.errors import BadInputError
+from headway.errors import BadInputError, FaultError
 from headway.tasks.data import Dataset, locate_draw, prompt_of
 
 ROWS = [{"prompt": "é\u2028 {x}", "meta": 7}, {"prompt": [{"role": "user", "content": "b"}], "meta": "007"}]
@@ -97,6 +97,6 @@ def test_a_download_is_tried_again_and_one_that_is_cut_short_is_an_error():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/d"
         assert len(Dataset(url)) == 1
-        with pytest.raises(BadInputError, match="cannot download"):
+        with pytest.raises(FaultError, match="broke off"):
             Dataset(url)
         server.shutdown()

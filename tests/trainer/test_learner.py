@@ -24,6 +24,7 @@ from tests.support.reference import (
     scored_group,
 )
 from tests.support.specs import make_spec
+from tests.support.stored import claimed
 
 ONE_PACK, PACK_PER_GROUP, PACK_PER_EPISODE = PackSize(10_000, 10_000), PackSize(1, 10_000), PackSize(1, 1)
 
@@ -201,7 +202,7 @@ def test_small_updates_add_up_even_for_a_bfloat16_model(tmp_path, tiny_model):
     """Pitfall 7."""
     plain_model(tiny_model()).bfloat16().save_pretrained(tmp_path / "model")
     spec = make_spec(model={"name": "m", "precision": "bfloat16"}, algorithm={"learningRate": 1e-6})
-    learner = TrainerState(spec, tmp_path / "run", tmp_path / "model", Tenants(0, True)).learner
+    learner = TrainerState(spec, claimed(tmp_path / "run"), tmp_path / "model", Tenants(0, True)).learner
     weight = learner.policy.named_weights()["model.norm.weight"]
     assert weight[0] == 1
     for _ in range(100):

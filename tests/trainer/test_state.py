@@ -1,6 +1,9 @@
 import asyncio
 import json
+import os
+import shutil
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,3 +137,11 @@ def test_weights_of_another_model_are_no_start(tmp_path, tiny_model, shape):
     tiny.write_model(tmp_path / "other" / "model", **shape)
     with pytest.raises(BadInputError, match=r"do not fit|lacks"):
         start(tmp_path / "new", tiny_model(), startFrom=str(tmp_path / "other"))
+
+
+@pytest.mark.parametrize("file", ["model/model.safetensors", "optimizer.safetensors", "state.json"])
+def test_a_checkpoint_with_no_checksums_is_skipped_if_it_cannot_be_loaded(tmp_path, file):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    folder = shutil.copytree(fixtures / "format-1", tmp_path / "run")
+    os.truncate(folder / "checkpoints/step-000004-owner-1" / file, 100)
+    assert start(folder, fixtures / "model")[0].position.step == 2

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from headway.errors import BadInputError
-from headway.runtime.storage.presence import wait_until_free
 from headway.runtime.storage.run import RunStorage
 from headway.runtime.storage.store import StorageAwayError, StorageError
 from headway.spec.models import TrainingRun
@@ -27,8 +26,7 @@ def take_run_folder(output: str, run: TrainingRun, run_id: str, data: Dataset) -
             storage.workspace.mkdir(parents=True, exist_ok=True)
             held.callback(os.close, handle := os.open(storage.workspace, os.O_RDONLY))
             fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            wait_until_free(storage.store, run_id)
-            storage.history.catch_up()
+            storage.wait_until_free(run_id)
             check_same_run(storage, run.spec, data, "change --output")
         except BlockingIOError:
             raise BadInputError(f"another `headway run` is using {output}") from None

@@ -19,6 +19,7 @@ from headway.wire.control_pb2 import Batch, Settled
 from headway.wire.episodes_pb2 import Attempt, Ref
 
 _FIRST_CURSOR = '{"next_draw": 0, "unsettled": [], "pid": {}}'
+_MOST_EMPTY_ANSWERS, _MOST_IDLE_LEASES = 4, 8
 
 
 @dataclass(frozen=True)
@@ -141,11 +142,10 @@ class Incarnation:
         if draw.stage is Stage.SCORED:
             return True
         self.diagnosis.progressed(self._clock())
-        if replica := self.replicas.get(draw.replica):
-            if ref.failure.outcome == Outcome.EMPTY_ANSWER:
-                replica.answered_nothing(self._clock(), self._lease_seconds)
-            elif not ref.HasField("failure"):
-                replica.delivered()
+        if ref.failure.outcome == Outcome.EMPTY_ANSWER and self._blames_the_replica(draw):
+            return False
+        if not ref.HasField("failure") and draw.replica in self.replicas:
+            self.replicas[draw.replica].delivered()
         if ref.HasField("failure"):
             outcome = Outcome(ref.failure.outcome)
             self._settle(draw, outcome, ref)
@@ -192,12 +192,23 @@ class Incarnation:
         now = self._clock()
         for draw in self.ledger.at(Stage.LEASED):
             if now - draw.renewed_at > self._lease_seconds:
-                draw.stage = Stage.LAPSED
+                draw.stage, draw.setbacks = Stage.LAPSED, draw.setbacks + 1
                 self.replicas[draw.replica].bench(now, self._lease_seconds)
+                if draw.setbacks >= _MOST_IDLE_LEASES:
+                    self.diagnosis.fatal = (
+                        f"rollout is stuck: {draw.setbacks} leases of draw {draw.number} came to nothing"
+                    )
         # With a batch out or ready, it is the trainer's turn, and it has a watchdog of its own.
         trainers_turn = self._in_training or compose(self.ledger, self.spec.algorithm.prompts_per_step, self.version)
         if not trainers_turn and self.version < self.spec.steps:
             self.diagnosis.check_for_stall(self.ledger, len(self.replicas), now)
+
+    def _blames_the_replica(self, draw: Draw) -> bool:
+        """For an empty answer. The draw is then leased again, or a broken replica would use up draw after draw."""
+        if replica := self.replicas.get(draw.replica):
+            replica.answered_nothing(self._clock(), self._lease_seconds)
+        draw.stage, draw.setbacks = Stage.LAPSED, draw.setbacks + 1
+        return draw.setbacks < _MOST_EMPTY_ANSWERS
 
     @property
     def _lease_seconds(self) -> float:

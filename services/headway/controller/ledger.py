@@ -26,6 +26,8 @@ class Draw:
     replica: int
     renewed_at: float
     attempt: int = 1
+    setbacks: int = 0
+    """Its leases that went idle or gave no answer. A replica that leaves is no fault of the draw's."""
     stage: Stage = Stage.LEASED
     ref: Ref | None = None
 

@@ -131,8 +131,7 @@ class Controller(ControllerServicer):
                         dump_stacks()
                     raise RunFailedError(now.diagnosis.fatal)
                 metrics.show_state(now)
-            # For the whole run. It takes longer than the others, so that Redis's own restart comes first.
-            with watchdog.stage("a call to Redis", extra_seconds=self._core.spec.patience_seconds):
+            with watchdog.calling_redis():
                 await (self._check_streams(now) if now else self._exchange.ping())
             self._dispatch(to_all=True)
 

@@ -15,7 +15,7 @@ from headway.runtime.exchange import Exchange
 from headway.runtime.service import Service
 from headway.runtime.streams import Entry, StreamMissingError
 from headway.runtime.timing import TimeSpent
-from headway.runtime.user_code import LOAD_SECONDS
+from headway.runtime.watchdog import Watchdog
 from headway.wire.episodes_pb2 import Failure, Ref
 
 GROUPS = Counter("headway_reward_groups", "Groups handed on", ["result"])
@@ -32,8 +32,10 @@ _MOST_AT_ONCE = 32
 
 
 class Consumer:
-    def __init__(self, exchange: Exchange) -> None:
-        self.turns = 0
+    """Scoring has a deadline of its own. All else that it waits for is Redis."""
+
+    def __init__(self, exchange: Exchange, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
         self._exchange = exchange
         self._name = secrets.token_hex(8)
         self._in_hand: set[bytes] = set()
@@ -44,7 +46,6 @@ class Consumer:
     async def work(self, scorer: Scorer) -> None:
         seconds = _WORK_IN_HAND_SECONDS
         while True:
-            self.turns += 1
             if not self._unscored or seconds >= _WORK_IN_HAND_SECONDS:
                 await self._hand_on()
             if not self._unscored:
@@ -60,11 +61,11 @@ class Consumer:
         while True:
             await asyncio.sleep(_HOLD_SECONDS)
             await self._hand_on()  # Both workers may be stuck on slow groups.
-            with suppress(StreamMissingError):
+            with suppress(StreamMissingError), self._watchdog.calling_redis():
                 await self._exchange.generated.hold(self._name, self._in_hand)
 
     async def _take(self, count: int) -> None:
-        with TIME.on("wait"):
+        with TIME.on("wait"), self._watchdog.calling_redis():
             try:
                 # The wait is short, because the other worker may meanwhile fetch groups and get stuck on the first.
                 entries = await self._take_abandoned(count) or await self._exchange.generated.take(
@@ -74,7 +75,7 @@ class Consumer:
                 return await asyncio.sleep(0.1)
         if entries:
             self._in_hand.update(entry.id for entry in entries)
-            with TIME.on("fetch"):
+            with TIME.on("fetch"), self._watchdog.calling_redis():
                 groups = await self._exchange.store.find([entry.ref for entry in entries])
             self._unscored += zip(entries, groups, strict=True)
 
@@ -100,19 +101,16 @@ class Consumer:
     async def _hand_on(self) -> None:
         entries, self._scored = self._scored, []
         if entries:
-            with TIME.on("hand on"):
+            with TIME.on("hand on"), self._watchdog.calling_redis():
                 await self._exchange.generated.hand_on(entries, self._exchange.scored)
             self._in_hand.difference_update(entry.id for entry in entries)
 
 
 async def serve(service: Service) -> None:
-    consumer = Consumer(Exchange(service.redis_url, service.run_id))
+    consumer = Consumer(Exchange(service.redis_url, service.run_id), service.watchdog)
     scorers = [Scorer(service.spec.reward) for _ in range(_WORKERS)]
     await asyncio.gather(*(scorer.start() for scorer in scorers))
     for result in ("scored", Outcome.REWARD_ERROR):  # Prometheus sees no rise in a series that starts at 1.
         GROUPS.labels(result)
     service.ready = True
-    # Each call has its own deadline, and may have to load the functions again first.
-    longest_call = service.spec.reward.timeout_seconds + LOAD_SECONDS
-    with service.watchdog.stage("scoring", lambda: consumer.turns, longest_call):
-        await service.until_stopped(consumer.hold_entries(), *map(consumer.work, scorers))
+    await service.until_stopped(consumer.hold_entries(), *map(consumer.work, scorers))

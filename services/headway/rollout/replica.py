@@ -8,8 +8,10 @@ from contextlib import suppress
 
 import grpc
 from prometheus_client import Counter, Gauge
+from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
 
 from headway.episodes.outcome import DrawFailedError
+from headway.errors import FaultError
 from headway.policy.transfer import TransferFailedError, WeightClient
 from headway.rollout.engines.interface import Engine, Request
 from headway.rollout.single_turn import play
@@ -31,13 +33,15 @@ UPDATE_SECONDS = Counter("headway_rollout_update_seconds", "Time spent fetching 
 ASYNC_RATIO = Gauge("headway_rollout_async_ratio", "The async ratio that the controller last pushed")
 
 _STATUS_SECONDS = 0.5
+_LONGEST_WAIT_FOR_WEIGHTS_SECONDS = 900
 
 
-async def passes_trial(engine: Engine, watchdog: Watchdog) -> bool:
-    """Whether the engine can sample one token."""
+async def pass_trial(engine: Engine, watchdog: Watchdog) -> None:
+    """The engine must be able to sample one token."""
     with watchdog.stage("generation", lambda: engine.progress):
         answers = await engine.generate(Request([0], 1, 1, 1.0, frozenset(), 0))
-    return bool(answers and answers[0].ids)
+    if not (answers and answers[0].ids):
+        raise FaultError("the engine returned nothing for a trial prompt")
 
 
 class Replica:
@@ -112,24 +116,32 @@ class Replica:
         while True:
             await asyncio.sleep(_STATUS_SECONDS)
             if self._directive.benched:
-                self._healthy = await passes_trial(self._engine, self._watchdog)
+                await pass_trial(self._engine, self._watchdog)
+                with self._watchdog.calling_redis():
+                    await self._exchange.ping()
+                self._healthy = True
 
     async def _keep_weights_fresh(self, client: WeightClient) -> None:
+        # Most likely the trainer is restarting, or about to join, and then a new incarnation ends this.
+        patiently = AsyncRetrying(
+            retry=retry_if_exception_type(TransferFailedError),
+            wait=wait_random_exponential(0.25, 5),
+            stop=stop_after_delay(_LONGEST_WAIT_FOR_WEIGHTS_SECONDS),
+            reraise=True,
+        )
         while True:
             await self._directed.wait()
             wanted = self._directive.weights
             if self._held.incarnation == wanted.incarnation and self._held.version >= wanted.version:
                 self._directed.clear()
                 continue
-            began = time.monotonic()
             try:
-                await self._update_weights(client)
-            except TransferFailedError:  # The trainer is restarting, or about to join: a new directive will follow.
-                await asyncio.sleep(_STATUS_SECONDS)
-            else:
-                UPDATE_SECONDS.inc(time.monotonic() - began)
+                await patiently(self._update_weights, client)
+            except TransferFailedError:
+                raise FaultError(f"cannot fetch weights from {self._directive.weights_address}") from None
 
     async def _update_weights(self, client: WeightClient) -> None:
+        began = time.monotonic()
         async with client.newest(self._directive.weights_address) as snapshot:
             wanted = self._directive.weights
             if (snapshot.weights.run, snapshot.weights.incarnation) != (wanted.run, wanted.incarnation):
@@ -138,6 +150,7 @@ class Replica:
                 await self._engine.update_weights(snapshot.flat.tensors, snapshot.weights.version)
         self._held = snapshot.weights
         VERSION.set(self._held.version)
+        UPDATE_SECONDS.inc(time.monotonic() - began)
         self._has_news.set()
 
     async def _statuses(self) -> AsyncIterator[ReplicaStatus]:

@@ -4,10 +4,9 @@ import asyncio
 import gc
 import sys
 
-from headway.errors import FaultError
 from headway.policy.cores import compute
 from headway.rollout.engines import ENGINES
-from headway.rollout.replica import Replica, passes_trial
+from headway.rollout.replica import Replica, pass_trial
 from headway.runtime import rpc
 from headway.runtime.exchange import Exchange
 from headway.runtime.service import Service
@@ -27,8 +26,7 @@ async def serve(service: Service) -> None:
 
     async def stay_attached() -> None:
         # A replica that dies of any work must not take leases each time that it is started.
-        if not await passes_trial(engine, service.watchdog):
-            raise FaultError("the engine returned nothing for a trial prompt")
+        await pass_trial(engine, service.watchdog)
         service.ready = True
         # The channel backs off by itself. The wait has no end here, because the trainer's and the controller's have.
         while True:

@@ -22,7 +22,7 @@ from headway.runtime.redaction import redact
 Plain = TypeVar("Plain")
 _REPLY_LIMIT_BYTES = 64 << 20
 _PRINT_LIMIT_BYTES = 1 << 20
-LOAD_SECONDS = 600
+_LOAD_SECONDS = 600
 
 
 class UserCodeError(Exception):
@@ -35,8 +35,19 @@ class _Output(asyncio.Protocol):
     def __init__(self, quiet: bool) -> None:
         self.room = _PRINT_LIMIT_BYTES
         self._quiet = quiet
+        self._unfinished = b""
 
     def data_received(self, data: bytes) -> None:
+        """In whole lines, so that no secret is cut in two."""
+        data = self._unfinished + data
+        end = len(data) if len(data) > _PRINT_LIMIT_BYTES else data.rfind(b"\n") + 1
+        self._unfinished = data[end:]
+        self._write(data[:end])
+
+    def eof_received(self) -> None:
+        self.data_received(b"\n" if self._unfinished else b"")
+
+    def _write(self, data: bytes) -> None:
         if self._quiet or self.room < 0:
             return
         text, self.room = redact(data[: self.room].decode(errors="replace")), self.room - len(data)
@@ -74,7 +85,7 @@ class UserCode:
         pipe = os.fdopen(printed, "rb")  # The loop closes it when the child is gone.
         await asyncio.get_running_loop().connect_read_pipe(lambda: self._output, pipe)
         self._reader, self._writer = await asyncio.open_connection(sock=ours, limit=_REPLY_LIMIT_BYTES)
-        if refusal := await self._exchange(self._settings, LOAD_SECONDS):
+        if refusal := await self._exchange(self._settings, _LOAD_SECONDS):
             self.close()
             raise BadInputError(redact(refusal))
 

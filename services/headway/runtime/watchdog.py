@@ -4,7 +4,7 @@ import asyncio
 import faulthandler
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 
 from headway.errors import FaultError
@@ -38,6 +38,10 @@ class Watchdog:
             yield
         finally:
             self._stages.remove(stage)
+
+    def calling_redis(self) -> AbstractContextManager[None]:
+        """It gets half as long again, so that if Redis itself is stuck, its own restart comes first."""
+        return self.stage("a call to Redis", extra_seconds=self._patience / 2)
 
     async def run(self, silence_seconds: float) -> None:
         """Raises when a stage is stuck. If the loop itself is, whoever checks our health ends us after that silence."""

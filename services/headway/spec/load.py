@@ -16,7 +16,7 @@ from headway.spec.schema import keys_of, known_part, section_in
 from headway.spec.section import Section
 
 _MOST_BYTES = 1 << 20
-_MOST_VALUES = 100_000
+_MOST_VALUES = 20_000
 """With each alias counted in full: nine lines of them can stand for a billion."""
 
 
@@ -49,14 +49,21 @@ def _checked(document: dict[str, Any], source: str) -> TrainingRun:
 class _Loader(yaml.SafeLoader):
     """PyYAML keeps the last of two equal keys, which would silently drop a whole block of settings."""
 
-    def construct_document(self, node: yaml.Node) -> Any:
-        found = [node]
+    _values = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Count each value as it is read, and all that an alias stands for."""
+        is_alias = self.check_event(yaml.AliasEvent)
+        found = [node := super().compose_node(parent, index)]
         for each in found:
-            if isinstance(each, yaml.CollectionNode):
-                found += chain.from_iterable(each.value) if isinstance(each, yaml.MappingNode) else each.value
-            if len(found) > _MOST_VALUES:
+            self._values += 1
+            if self._values > _MOST_VALUES:
                 raise yaml.MarkedYAMLError(problem=f"it has over {_MOST_VALUES:,} values, which is the limit")
-        return super().construct_document(node)
+            if is_alias and isinstance(each, yaml.CollectionNode):
+                if not each.end_mark:
+                    raise yaml.MarkedYAMLError(problem="an alias stands within its own anchor")
+                found += chain.from_iterable(each.value) if isinstance(each, yaml.MappingNode) else each.value
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

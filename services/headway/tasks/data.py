@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headway.episodes.group import Message, Row
-from headway.errors import BadInputError
+from headway.errors import BadInputError, FaultError
 
 Prompt = str | list[Message]
 _MOST_ROW_BYTES = 16 << 20
@@ -123,8 +123,10 @@ def _opened(source: str) -> Iterator[Any]:
                 raise BadInputError(f"{cannot}: the server answered {response.status_code}")
             response.raw.decode_content, response.raw.auto_close = True, False
             yield response.raw
-    except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+    except requests.RequestException as error:
         raise BadInputError(f"{cannot}: {type(error).__name__}") from None
+    except urllib3.exceptions.HTTPError as error:
+        raise FaultError(f"{cannot}: it broke off with {type(error).__name__}") from None
 
 
 def _without_secrets(source: str) -> str:

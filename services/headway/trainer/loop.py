@@ -89,7 +89,7 @@ class TrainingLoop:
                 f"the trainer joined {self._joins_without_a_step} times without finishing a step: "
                 "the controller keeps restarting, or Redis keeps losing data, as it does when it is full and may evict"
             )
-        await self._wait_for(asyncio.to_thread(self._state.storage.history.check_owner))
+        await self._ask_storage(self._state.storage.history.check_owner)
         # A try whose answer was lost may have started an incarnation, so each try takes a new number.
         self._joins += 1
         self._unreported = None
@@ -100,7 +100,7 @@ class TrainingLoop:
             weights_address=self._service.trainer_address,
         )
         await self._wait_for(self._link.join(request))
-        await self._wait_for(asyncio.to_thread(self._state.storage.clear_result))
+        await self._ask_storage(self._state.storage.clear_result)
         self._joined = self._service.ready = True
         self._joins_without_a_step += 1
 
@@ -147,6 +147,9 @@ class TrainingLoop:
             tracing(self._state.storage.store, done + 1) if traced else nullcontext(),
             self._service.watchdog.stage(f"training step {done + 1}", lambda: self._operations),
         ):
+            # transformers copies some models' weights to save them, as of experts, and the passes need that memory.
+            if not self._state.learner.policy.is_fast:
+                before_update()
             return self._state.learner.step(groups, done, pace, before_update)
 
     async def _publish(self) -> None:
@@ -170,6 +173,10 @@ class TrainingLoop:
 
         with TIME.on(activity):
             return await compute(on_our_share_of_the_cores)
+
+    async def _ask_storage(self, call: Callable[[], None]) -> None:
+        with self._saver.watched("a call to run storage"):
+            await self._wait_for(asyncio.to_thread(call))
 
     async def _wait_for(self, call: Coroutine[Any, Any, Result]) -> Result:
         """When a run's pods are all told to stop, the peer may be gone first, and the checkpoint must not wait."""

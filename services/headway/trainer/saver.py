@@ -1,7 +1,7 @@
 """Writing checkpoints while training goes on.
 
-Weights and Adam's state change only in a step's update. So a thread writes them from where they lie, with no copy in
-memory, during the next step's wait and both its passes. Checksums, the flush or upload and the commit come after that.
+Weights and Adam's state change only in a step's update. So a thread writes them from where they lie, during the next
+step's wait and both its passes. Checksums, the flush or upload and the commit come after that.
 """
 
 import asyncio
@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 
 from safetensors import SafetensorError
 
@@ -51,6 +51,14 @@ class Saver:
         await self._begin()
         await self._finish()
 
+    def watched(self, stage: str, uses_the_store: bool = True) -> AbstractContextManager[None]:
+        """A disk gives no sign of progress, so it gets a deadline. Each request to an object store has its own."""
+        if uses_the_store and not self._state.storage.store.folder:
+            return nullcontext()
+        size = 3 * sum(weight.nbytes for weight in self._state.learner.policy.named_weights().values())
+        extra = self._service.spec.stall_seconds + size / _SLOWEST_DISK_BYTES_A_SECOND
+        return self._service.watchdog.stage(stage, extra_seconds=extra)
+
     async def _begin(self) -> None:
         if self._state.position.step == self._step:
             return
@@ -70,16 +78,12 @@ class Saver:
 
     def _write(self, position: Position, log_lines: Mapping[str, str]) -> None:
         state, storage = self._state, self._state.storage
-        size = 3 * sum(weight.nbytes for weight in state.learner.policy.named_weights().values())
+        stage = f"writing the checkpoint of step {position.step}"
         try:
-            with ExitStack() as watched, storage.staging() as staged:
-                stage = f"writing the checkpoint of step {position.step}"
-                extra = self._service.spec.stall_seconds + size / _SLOWEST_DISK_BYTES_A_SECOND
-                watched.enter_context(self._service.watchdog.stage(stage, extra_seconds=extra))
-                write_checkpoint(staged, state.learner, position, state.base_model)
+            with self.watched(stage), storage.staging() as staged:
+                with self.watched(stage, uses_the_store=False):
+                    write_checkpoint(staged, state.learner, position, state.base_model)
                 self.has_read_the_tensors.set()
-                if not storage.store.folder:  # Each request to an object store has a deadline of its own.
-                    watched.close()
                 storage.commit(position.step, staged, log_lines, self._service.spec.checkpoint)
         except (OSError, SafetensorError, StorageError, StorageAwayError) as error:
             raise SaveFailedError(f"cannot write the checkpoint of step {position.step}: {error}") from error

@@ -49,7 +49,8 @@ async def _train(service: Service, state: TrainerState) -> None:
 
     async def conclude(outcome: str, cause: str | None) -> None:
         await saver.save()
-        await asyncio.to_thread(_leave_result, service, state.storage, outcome, cause)
+        with saver.watched("writing the result"):
+            await asyncio.to_thread(_leave_result, service, state.storage, outcome, cause)
 
     async with (
         rpc.serving(address, service.access, partial(add_WeightsServicer_to_server, weights), live.add_to),

@@ -3,9 +3,12 @@
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 
+from headway.errors import BadInputError
 from headway.policy.loading import hardware_for, load_policy
 from headway.policy.memory import Tenants, activation_bytes, confine_trainer
+from headway.runtime.storage.format import DamagedError
 from headway.runtime.storage.origin import find_origin
 from headway.runtime.storage.run import RunStorage
 from headway.spec.models import Spec
@@ -29,8 +32,11 @@ class TrainerState:
             return Learner(policy, spec, PackSize.derive(policy, activation_bytes(policy, tenants)))
 
         def load(checkpoint: Path) -> tuple[Learner, Position]:
-            learner = learner_of(checkpoint / "model")
-            return learner, restore(checkpoint, learner)
+            try:
+                learner = learner_of(checkpoint / "model")
+                return learner, restore(checkpoint, learner)
+            except (BadInputError, SafetensorError, FileNotFoundError) as error:  # Format 1 has no checksums.
+                raise DamagedError(f"{checkpoint} cannot be loaded: {error}") from None
 
         def begin() -> tuple[Learner, Position]:
             if not spec.start_from:

@@ -2,7 +2,6 @@
 
 from headway.errors import BadInputError, RunFailedError
 from headway.runtime.service import Service
-from headway.runtime.storage.presence import wait_until_free
 from headway.runtime.storage.run import RunStorage
 from headway.runtime.storage.store import StorageError
 from headway.tasks.identity import check_same_run
@@ -16,8 +15,7 @@ def wait_for_turn(service: Service) -> RunStorage:
         storage.store.check_usable()
         # Not before it has answered once, so that a mistyped endpoint shows soon.
         storage.store.patience_seconds = service.spec.stall_seconds
-        wait_until_free(storage.store, service.run_id)
-        storage.history.catch_up()
+        storage.wait_until_free(service.run_id)
         check_same_run(storage, service.spec, None, "change `storage`")
     except StorageError as error:
         raise BadInputError(f"cannot use {service.output} as run storage: {error}") from None

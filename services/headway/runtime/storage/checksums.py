@@ -21,7 +21,7 @@ def checksum(content: bytes | Path) -> str:
 
 
 def checked(files: Sequence[StoredFile], expected: Mapping[str, str], folder: str) -> list[StoredFile]:
-    """The same files. One that has changed raises DamagedError when it has been read to its end."""
+    """Those that are expected, or all if none is. One that has changed raises DamagedError at its end."""
 
     def chunks_of(file: StoredFile) -> Iterator[bytes]:
         digest = xxh3_64()
@@ -33,4 +33,4 @@ def checked(files: Sequence[StoredFile], expected: Mapping[str, str], folder: st
 
     if not files or (missing := expected.keys() - {file.name for file in files}):
         raise DamagedError(f"{folder} is damaged: {min(missing) if files else 'every file'} is missing")
-    return [replace(file, chunks=chunks_of(file)) if file.name in expected else file for file in files]
+    return [replace(file, chunks=chunks_of(file)) for file in files if file.name in expected] or list(files)

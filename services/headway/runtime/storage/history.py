@@ -48,8 +48,10 @@ class History:
         self.checksums: dict[str, dict[str, str]] = {}
         """For each checkpoint that is kept, or whose model is: by the path within it."""
         self.kept_models: set[str] = set()
+        self.committed: set[str] = set()
         self.damaged: set[str] = set()
         """Checkpoints that were skipped. They are the user's to look at and to delete."""
+        self.has_gaps = False
         self._store = store
         self._count = 0
         self.catch_up()
@@ -63,6 +65,7 @@ class History:
             except DamagedError as error:  # As if it were a claim, so that no owner's number is used twice.
                 notices.warning("%s; any checkpoint that it committed is skipped", error)
                 self._take(self._after_claim(None))
+                self.has_gaps = True
 
     def claim(self, run: str) -> None:
         """Become the owner. An earlier owner finds its next number taken."""
@@ -97,6 +100,7 @@ class History:
 
     def _take(self, record: Record) -> None:
         gone = set(self.head.checkpoints) - set(record.checkpoints)
+        self.committed.update(record.checkpoints)
         if record.keeps_models:
             self.kept_models |= {*gone, *record.checkpoints}
         for checkpoint in gone - self.kept_models:

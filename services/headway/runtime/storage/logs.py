@@ -1,18 +1,18 @@
 """The two logs, from the segments that commits name."""
 
 import json
-from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 
 from headway.runtime.notices import notices
 from headway.runtime.storage.checksums import checksum
-from headway.runtime.storage.history import Segment
+from headway.runtime.storage.history import History, Segment
 from headway.runtime.storage.store import Store, several_at_once
 
 LOGS = ("metrics.jsonl", "groups.jsonl")
 
 
-def joined(store: Store, segments: Sequence[Segment], log: str) -> bytes:
+def joined(store: Store, history: History, log: str) -> bytes:
     """Steps that no sound segment has are taken from the log as it stands, so that a rebuild loses nothing."""
 
     def read(segment: Segment) -> bytes:
@@ -22,15 +22,19 @@ def joined(store: Store, segments: Sequence[Segment], log: str) -> bytes:
         notices.warning("%s/%s/%s is damaged; only %s may have its lines", store.location, segment.path, log, log)
         return b""
 
-    parts, reached, standing = [], 0, None
-    for segment, content in zip(segments, several_at_once(read, segments), strict=True):
-        first = _step_of(content.partition(b"\n")[0]) or segment.step + 1
-        if missing := range(reached + 1, first):
-            standing = standing or (store.read(log) or b"").splitlines(keepends=True)
-            parts += [line for line in standing if _step_of(line) in missing]
-        parts.append(content)
-        reached = segment.step
-    return b"".join(parts)
+    @cache
+    def standing() -> list[bytes]:
+        return (store.read(log) or b"").splitlines(keepends=True)
+
+    def salvaged(steps: range) -> list[bytes]:
+        return [line for line in standing() if _step_of(line) in steps] if steps else []
+
+    parts, reached = [], 0
+    for segment, content in zip(history.segments, several_at_once(read, history.segments), strict=True):
+        if first := _step_of(content.partition(b"\n")[0]):
+            parts += [*salvaged(range(reached + 1, first)), content]
+            reached = segment.step
+    return b"".join(parts + salvaged(range(reached + 1, history.head.step + 1)))
 
 
 def _step_of(line: bytes) -> int:

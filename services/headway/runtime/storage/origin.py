@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from headway.errors import BadInputError, ExplainedError
+from headway.errors import BadInputError, RunError
 from headway.runtime.storage.run import CHECKPOINT, RunStorage
 
 _PLACE = re.compile(rf"(?P<run>.+?)(/(?P<part>{CHECKPOINT.pattern}(/model)?|model))?/*", re.DOTALL)
@@ -23,7 +23,7 @@ def find_origin(start_from: str) -> tuple[RunStorage, str]:
         folder = part if part.endswith("model") else f"{part}/model"
         if not storage.store.files_under(folder):
             raise BadInputError(f"{start_from} holds no checkpoint's model")
-    except ExplainedError as error:
+    except RunError as error:
         raise BadInputError(f"startFrom: {error}") from None
     return storage, folder
 

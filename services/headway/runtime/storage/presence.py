@@ -88,6 +88,8 @@ def _is_dead(mark: dict[str, Any]) -> bool:
 
 
 def _host() -> str:
-    """Containers may share a name, and not their process ids."""
-    namespace = Path("/proc/self/ns/pid")
-    return f"{socket.gethostname()} {namespace.stat().st_ino if namespace.exists() else ''}"
+    """Cloned machines may share a name, and containers a kernel, and still not their process ids."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {Path('/proc/self/ns/pid').stat().st_ino}"
+    return socket.gethostname()

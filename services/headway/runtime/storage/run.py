@@ -15,6 +15,7 @@ from headway.runtime.storage.checksums import checked, checksum
 from headway.runtime.storage.format import DamagedError, decode_json, encode_json
 from headway.runtime.storage.history import History, Record
 from headway.runtime.storage.logs import LOGS, joined
+from headway.runtime.storage.presence import wait_until_free
 from headway.runtime.storage.store import Store, StoredFile, files_in
 from headway.spec.models import Checkpoint
 
@@ -34,13 +35,24 @@ class RunStorage:
     def head(self) -> Record:
         return self.history.head
 
+    def wait_until_free(self, run_id: str) -> None:
+        wait_until_free(self.store, run_id)
+        self.history.catch_up()
+
     def claim(self, run_id: str) -> None:
+        """An owner leaves at most one checkpoint uncommitted. Any more show that records have gone missing."""
         owners = self._owners_of_checkpoints()
         self.history.catch_up()
-        if strays := [name for name, owner in owners.items() if owner > self.head.owner]:
-            # They would look uncommitted, and be deleted.
+        unknown = {name: owner for name, owner in owners.items() if name not in self.history.committed}
+        if self.history.has_gaps:
+            lacks_records = unknown and not self.head.checkpoints
+        else:
+            lacks_records = (
+                len(set(unknown.values())) < len(unknown) or max(owners.values(), default=0) > self.head.owner
+            )
+        if lacks_records:
             raise DamagedError(
-                f"{self.store.location}/history lacks the records of {max(strays)}; put them back, or start a new "
+                f"{self.store.location}/history lacks the records of {max(unknown)}; put them back, or start a new "
                 "run with that checkpoint as its `startFrom`"
             )
         self.history.claim(run_id)
@@ -62,12 +74,13 @@ class RunStorage:
         if damage and not kept:
             raise DamagedError(f"no checkpoint can be resumed from, and nothing was deleted. {'; '.join(damage)}")
         if damage:
-            step = int(kept[-1].split("-")[1])
+            step = int(CHECKPOINT.sub(r"\g<step>", kept[-1]))
             notices.warning("%s. Going back to the checkpoint of step %d", "; ".join(damage), step)
             self.history.append(Record(self.head.owner, step, kept, run=self.head.run))
         # What an earlier owner left uncommitted can never be committed now. A later owner's is not ours to touch.
         for checkpoint, owner in self._owners_of_checkpoints().items():
-            if owner < self.head.owner and checkpoint not in {*kept, *self.history.damaged}:
+            may_be_committed = self.history.has_gaps and checkpoint not in self.history.committed
+            if owner < self.head.owner and checkpoint not in {*kept, *self.history.damaged} and not may_be_committed:
                 self._retire(checkpoint)
         self.rebuild_logs()
         return loaded
@@ -77,6 +90,7 @@ class RunStorage:
         """An empty folder of this owner's alone."""
         folder = self.workspace / ".staging" / str(self.head.owner)
         try:
+            shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
             yield folder
         finally:
@@ -120,7 +134,7 @@ class RunStorage:
             yield copy
 
     def committed(self, log: str) -> bytes:
-        return joined(self.store, self.history.segments, log)
+        return joined(self.store, self.history, log)
 
     def last_metrics(self) -> dict[str, Any]:
         """The line of metrics.jsonl for the newest checkpoint's step, if there is one."""
@@ -137,9 +151,9 @@ class RunStorage:
     def publish_model(self) -> None:
         """Make the newest checkpoint's model the run's `model/`. What a user has added there stays."""
         # S3's `copy` stops at 5 GB. A local one is a hard link, through which an edit would change the checkpoint.
-        with self.on_disk(f"{self.head.checkpoints[-1]}/model", self) as model:
-            for name in files_in(model):
-                self._write_as_owner(f"model/{name}", model / name)
+        with self.on_disk(folder := f"{self.head.checkpoints[-1]}/model", self) as model:
+            for file in self.files_of(folder):
+                self._write_as_owner(f"model/{file.name}", model / file.name)
 
     def result(self) -> dict[str, Any]:
         """Empty if the run has not ended."""
@@ -164,6 +178,4 @@ class RunStorage:
         return {each[0]: int(each["owner"]) for each in found if each}
 
     def _retire(self, checkpoint: str) -> None:
-        for file in self.store.files_under(checkpoint):
-            if checkpoint not in self.history.kept_models or not file.name.startswith("model/"):
-                self.store.delete(f"{checkpoint}/{file.name}")
+        self.store.delete_under(checkpoint, but="model" if checkpoint in self.history.kept_models else "")

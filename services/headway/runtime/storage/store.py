@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,7 +15,7 @@ from typing import TypeVar
 
 from obstore.exceptions import AlreadyExistsError, BaseError, GenericError
 from obstore.store import LocalStore, from_url
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_random_exponential
+from tenacity import RetryCallState, Retrying, retry_if_exception, wait_random_exponential
 
 from headway.errors import BadInputError, FaultError, RunFailedError
 from headway.runtime.notices import notices
@@ -24,8 +25,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 _AT_ONCE = 6
 _RANGE_BYTES = 16 << 20
-# obstore has one class for a lost connection and for most refusals. 409 is S3's answer to two creates at once.
-_REFUSAL = re.compile(r"status code: (4(?!08|09|29)\d\d|501|507)|builder error")
+_PART_BYTES = 5 << 20
+# obstore has one class for a lost connection and for most refusals.
+_REFUSAL = re.compile(r"status code: (4(?!08|29)\d\d|501|507)|builder error")
 
 
 class StorageError(RunFailedError):
@@ -59,12 +61,14 @@ class Store:
         if not self.folder and not re.match(STORE_URL_PATTERN, self.location):
             raise BadInputError("an object store's URL must look like s3://BUCKET/FOLDER, or start with gs:// or az://")
         with self.explaining("open"):
+            # obstore's own retries end after three minutes, and leave out a write that timed out, so ours go around
+            # them. But only its own can repeat one part of a large file.
             self._store = (
                 LocalStore(self.folder, automatic_cleanup=True, mkdir=True)
                 if self.folder
-                # Its own retries end after a few minutes, and leave out a write that timed out.
                 else from_url(self.location, retry_config={"max_retries": 2})
             )
+            self._uploader = self._store if self.folder else from_url(self.location, retry_config={"max_retries": 30})
 
     def check_usable(self) -> None:
         """A folder needs hard links, with which it creates a file only if that is absent."""
@@ -84,8 +88,9 @@ class Store:
 
     def write(self, path: str, content: bytes | Path) -> None:
         size = content.stat().st_size if isinstance(content, Path) else len(content)
-        part = max(5 << 20, size // 9000)  # S3 takes 10,000 parts.
-        self._patiently("write to", lambda: self._store.put(path, content, chunk_size=part, max_concurrency=_AT_ONCE))
+        part = max(_PART_BYTES, size // 9000)  # S3 takes 10,000 parts.
+        client = self._uploader if size > part else self._store
+        self._patiently("write to", lambda: client.put(path, content, chunk_size=part, max_concurrency=_AT_ONCE))
         self._flush([path])
 
     def create(self, path: str, content: bytes) -> bool:
@@ -94,10 +99,11 @@ class Store:
         def create() -> bool:
             with suppress(AlreadyExistsError):
                 return bool(self._store.put(path, content, mode="create"))
-            return False
+            if (found := self.read(path)) is None:  # S3 says the same while another create, or our last, is under way.
+                raise GenericError(f"{path} can be neither made nor read")
+            return found == content  # When the store's answer is lost, the next try finds what the first has made.
 
-        # When the store's answer is lost, the next try finds what the first has made.
-        if made := self._patiently("write to", create) or self.read(path) == content:
+        if made := self._patiently("write to", create):
             self._flush([path])
         return made
 
@@ -107,6 +113,19 @@ class Store:
                 self._store.delete(path)
 
         self._patiently("delete from", delete)
+
+    def delete_under(self, prefix: str, but: str = "") -> None:
+        """All of it, or all but one folder in it. A link is removed, and never followed."""
+        if not self.folder:
+            for file in self.files_under(prefix):
+                if not (but and file.name.startswith(f"{but}/")):
+                    self.delete(f"{prefix}/{file.name}")
+            return
+        top = self.folder / prefix
+        with self.explaining("delete from"):
+            for path in [each for each in top.glob("*") if each.name != but] if but else [top]:
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
     def upload(self, folder: Path, prefix: str) -> None:
         for name in files_in(folder):
@@ -123,10 +142,13 @@ class Store:
 
     def files_under(self, prefix: str) -> list[StoredFile]:
         """Their content is read only on demand."""
-        return [
-            StoredFile(each["path"].removeprefix(f"{prefix}/"), each["size"], self._chunks(each["path"], each["size"]))
-            for each in self._patiently("list", lambda: self._store.list(prefix).collect())
-        ]
+        if self.folder:
+            with self.explaining("list"):
+                sizes = {name: (self.folder / prefix / name).stat().st_size for name in files_in(self.folder / prefix)}
+        else:
+            found = self._patiently("list", lambda: self._store.list(prefix).collect())
+            sizes = {each["path"].removeprefix(f"{prefix}/"): each["size"] for each in found}
+        return [StoredFile(name, size, self._chunks(f"{prefix}/{name}", size)) for name, size in sizes.items()]
 
     def names_in(self, prefix: str = "") -> set[str]:
         """Of its files and folders."""
@@ -145,15 +167,20 @@ class Store:
             raise kind(f"cannot {doing} {self.location}: {_brief(error)}") from None
 
     def _patiently(self, doing: str, request: Callable[[], Result]) -> Result:
-        def tell(state: RetryCallState) -> None:
+        failed_at = 0.0
+
+        def has_waited_enough(state: RetryCallState) -> bool:
+            """Since the first failure, because an upload may have taken any time before that."""
+            nonlocal failed_at
+            failed_at = failed_at or time.monotonic()
             if state.attempt_number == 2:
                 notices.warning("%s does not answer; trying for up to %g s", self.location, self.patience_seconds)
+            return time.monotonic() - failed_at >= self.patience_seconds
 
         retrying = Retrying(
             retry=retry_if_exception(self._is_outage),
             wait=wait_random_exponential(0.5, 5),
-            stop=stop_after_delay(self.patience_seconds),
-            before_sleep=tell,
+            stop=has_waited_enough,
             reraise=True,
         )
         with self.explaining(doing):
