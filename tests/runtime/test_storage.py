@@ -25,11 +25,11 @@ from tests.support.stored import claimed, commit
 storage, calls_left = claimed(sys.argv[1]), int(sys.argv[2])
 
 def deadly(method):
-    def call(*arguments):
+    def call(*arguments, **options):
         global calls_left
         if (calls_left := calls_left - 1) < 0:
             os._exit(9)
-        return method(*arguments)
+        return method(*arguments, **options)
     return call
 
 for name in ("write", "move_in", "create", "delete_under", "_flush"):

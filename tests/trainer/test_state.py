@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from headway.policy.memory import Tenants
 from headway.rollout.engines.interface import Answer
 from headway.trainer import saver
 from headway.trainer.checkpoints import Position
+from headway.trainer.loop import TrainingLoop
 from headway.trainer.saver import SaveFailedError, Saver
 from headway.trainer.state import TrainerState
 from tests.support import tiny
@@ -35,13 +37,13 @@ def weights_of(state):
     return {name: weight.detach().cpu().clone() for name, weight in state.learner.policy.named_weights().items()}
 
 
-def train(state, base, steps):
+def train(state, base, steps, learn=None):
     model, prompt = plain_model(base), [5, 6, 7]
     for step in steps:
         answers = [
             Answer(ids, plain_logprobs(model, prompt, ids).tolist(), [0, 0]) for ids in ([9, step + 10], [8, 8 + step])
         ]
-        state.learner.step([scored_group(prompt, answers, [1, 0])], step)
+        (learn or state.learner.step)([scored_group(prompt, answers, [1, 0])], step)
         state.position = Position(step + 1, json.dumps({"next_draw": step}))
 
 
@@ -81,7 +83,7 @@ def test_a_save_holds_up_neither_its_caller_nor_the_next_update_once_the_tensors
 
     async def scenario():
         await saving.save_if_due()
-        assert saving.has_read_the_tensors.wait(60)
+        saving.wait_for_the_tensors(lambda: None)
         train(state, tiny_model(), [1])
         second = asyncio.create_task(saving.save())
         await asyncio.sleep(0.2)
@@ -145,3 +147,21 @@ def test_a_checkpoint_with_no_checksums_is_skipped_if_it_cannot_be_loaded(tmp_pa
     folder = shutil.copytree(fixtures / "format-1", tmp_path / "run")
     os.truncate(folder / "checkpoints/step-000004-owner-1" / file, 100)
     assert start(folder, fixtures / "model")[0].position.step == 2
+
+
+def test_an_update_waits_until_the_checkpoint_has_the_weights_from_before_it(tmp_path, tiny_model, monkeypatch):
+    service = make_service(tmp_path, **SETTINGS, checkpoint={"everySteps": 1})
+    state, saving = start(tmp_path, tiny_model(), checkpoint={"everySteps": 1})
+    train(state, tiny_model(), [0])
+    saved, write = weights_of(state), saver.write_checkpoint
+    monkeypatch.setattr(saver, "write_checkpoint", lambda *arguments: time.sleep(1) or write(*arguments))
+    service.redis_url = f"unix://{tmp_path}/unused"
+    loop = TrainingLoop(service, state, saving, None, None)
+    asyncio.run(saving.save_if_due())
+    train(state, tiny_model(), [1], lambda groups, _: loop._step(groups))
+    asyncio.run(saving.save())
+    first, second = (
+        dict(plain_model(tmp_path / each / "model").named_parameters()) for each in state.storage.head.checkpoints
+    )
+    torch.testing.assert_close(first, saved, atol=0, rtol=0)
+    assert not all(torch.equal(first[name], second[name]) for name in first)

@@ -117,8 +117,9 @@ def _conclude(storage: RunStorage, run_id: str, failure: RunError | None, signal
         return 0
     with suppress(ExplainedError):  # The disk may be full. The next start rebuilds the logs too.
         if storage.head.run in (found_with, run_id) and not is_anothers(storage.store, run_id):
-            with suppress(ExplainedError):  # They are larger than the result.
-                storage.rebuild_logs()
+            if storage.head.run == run_id:  # Otherwise no trainer has touched them, or trusted the history.
+                with suppress(ExplainedError):  # They are larger than the result.
+                    storage.rebuild_logs()
             storage.write_result("failed" if failure else "stopped", str(failure) if failure else None)
     if isinstance(failure, BadInputError):
         raise failure

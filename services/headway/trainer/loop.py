@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -137,10 +138,7 @@ class TrainingLoop:
             self._operations += 1
             self._cores.adjust()
 
-        def before_update() -> None:
-            while not self._saver.has_read_the_tensors.wait(0.1):
-                pace()
-
+        before_update = partial(self._saver.wait_for_the_tensors, pace)
         done = self._state.position.step
         traced = done + 1 in (self._service.spec.trainer.profile_steps or ())
         with (

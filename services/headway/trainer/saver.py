@@ -5,9 +5,10 @@ step's wait and both its passes. Checksums, the flush or upload and the commit c
 """
 
 import asyncio
+import logging
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 
@@ -20,6 +21,8 @@ from headway.trainer.checkpoints import Position, write_checkpoint
 from headway.trainer.reporting import TIME, report_checkpoint
 from headway.trainer.state import TrainerState
 
+log = logging.getLogger(__name__)
+
 _SLOWEST_DISK_BYTES_A_SECOND = 10e6
 
 
@@ -29,9 +32,8 @@ class SaveFailedError(RunFailedError):
 
 class Saver:
     def __init__(self, service: Service, state: TrainerState) -> None:
-        self.has_read_the_tensors = threading.Event()
-        """No update may be made while this is clear."""
-        self.has_read_the_tensors.set()
+        self._has_read_the_tensors = threading.Event()
+        self._has_read_the_tensors.set()
         self._service = service
         self._state = state
         self._step, self._began = state.position.step, time.monotonic()
@@ -51,6 +53,14 @@ class Saver:
         await self._begin()
         await self._finish()
 
+    def wait_for_the_tensors(self, pace: Callable[[], None]) -> None:
+        """No update may be made before this returns."""
+        if not self._has_read_the_tensors.is_set():
+            began = time.monotonic()
+            while not self._has_read_the_tensors.wait(0.1):
+                pace()
+            log.info("training waited %.2f s for the checkpoint of step %d", time.monotonic() - began, self._step)
+
     def watched(self, stage: str, uses_the_store: bool = True) -> AbstractContextManager[None]:
         """A disk gives no sign of progress, so it gets a deadline. Each request to an object store has its own."""
         if uses_the_store and not self._state.storage.store.folder:
@@ -64,7 +74,7 @@ class Saver:
             return
         await self._finish()
         self._step, self._began = self._state.position.step, time.monotonic()
-        self.has_read_the_tensors.clear()
+        self._has_read_the_tensors.clear()
         # A new thread each time, so that any OpenMP workers that it gets end with it; see `cores.compute`.
         thread = ThreadPoolExecutor(1, "save")
         self._writing = thread.submit(self._write, self._state.position, self._state.journal.take_uncommitted())
@@ -83,10 +93,11 @@ class Saver:
             with self.watched(stage), storage.staging() as staged:
                 with self.watched(stage, uses_the_store=False):
                     write_checkpoint(staged, state.learner, position, state.base_model)
-                self.has_read_the_tensors.set()
+                self._has_read_the_tensors.set()
                 storage.commit(position.step, staged, log_lines, self._service.spec.checkpoint)
         except (OSError, SafetensorError, StorageError, StorageAwayError) as error:
             raise SaveFailedError(f"cannot write the checkpoint of step {position.step}: {error}") from error
         finally:
-            self.has_read_the_tensors.set()
+            self._has_read_the_tensors.set()
         report_checkpoint(self._service.progress, storage)
+        log.info("step %d is saved, after %.2f s", position.step, time.monotonic() - self._began)
