@@ -59,7 +59,7 @@ def report_on_headway(label: str, trial: Trial, output: Path, settings: list[str
     share = limit.operations(trial, output, ours) / speed / ours.seconds
     print(f"  {label:<12}{outcome(ours, trial.goal)}, after {ours.loading_seconds:.0f} s of loading")
     print(f"    {'limit':<12}{share:.0%} of it, at {speed / 1e9:,.0f} GFLOP/s")
-    for service, spent in groupby(ours.activities.items(), lambda item: item[0][0]):
+    for service, spent in groupby(sorted(ours.activities.items()), lambda item: item[0][0]):
         shares = {activity: seconds / ours.seconds for (_, activity), seconds in spent}
         shares["wait"] = max(0, 1 - sum(shares.values()))
         print(f"    {service:<12}" + ", ".join(f"{name} {each:.1%}" for name, each in shares.items()), flush=True)

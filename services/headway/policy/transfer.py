@@ -99,6 +99,8 @@ class WeightClient:
 
     def __init__(self, access: Access) -> None:
         self._access = access
+        self._address = ""
+        self._channel: grpc.aio.Channel | None = None
         self._copy: FlatWeights | None = None
         self._held: WeightVersion | None = None
         self._failures_to_map = 0
@@ -108,19 +110,31 @@ class WeightClient:
         """Whole or not at all. Its tensors hold those weights only until the block ends."""
         # Once may be a trainer that has just died. Twice in a row is a sandbox that hides its memory.
         request = FetchRequest(held=self._held, on_this_host=address.startswith("unix:") and self._failures_to_map < 2)
-        async with rpc.channel(address, self._access) as channel:
-            call = WeightsStub(channel).Fetch(request, metadata=self._access.metadata)
-            chunks = aiter(call)
+        if address != self._address:
+            await self.close()
+            self._address, self._channel = address, rpc.channel(address, self._access)
+        assert self._channel
+        call = WeightsStub(self._channel).Fetch(request, metadata=self._access.metadata)
+        chunks = aiter(call)
+        try:
             try:
                 manifest = (await _next(chunks)).manifest
                 flat = self._map(manifest) if manifest.shared_memory else await self._receive(manifest, chunks)
             except grpc.aio.AioRpcError as error:
                 if not rpc.is_outage(error):
                     raise
+                await self.close()  # The next try looks the address up again.
                 raise TransferFailedError from None
             yield Snapshot(flat, manifest.weights)
             if manifest.shared_memory and call.done():  # The trainer was free to write a later version over them.
                 raise TransferFailedError
+        finally:
+            call.cancel()
+
+    async def close(self) -> None:
+        channel, self._address, self._channel = self._channel, "", None
+        if channel:
+            await channel.close()
 
     def _map(self, manifest: Manifest) -> FlatWeights:
         try:

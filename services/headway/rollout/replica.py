@@ -81,7 +81,7 @@ class Replica:
             self._generated.clear()
             if self._fetching:  # The last trainer may hang, and never end the call.
                 self._fetching.cancel()
-            self._fetching = tasks.create_task(self._keep_weights_fresh(WeightClient(self._access)))
+            self._fetching = tasks.create_task(self._follow_the_trainer())
         self._directive = directive
         self._directed.set()
         ASYNC_RATIO.set(directive.async_ratio)
@@ -120,6 +120,13 @@ class Replica:
                 with self._watchdog.calling_redis():
                     await self._exchange.ping()
                 self._healthy = True
+
+    async def _follow_the_trainer(self) -> None:
+        client = WeightClient(self._access)
+        try:
+            await self._keep_weights_fresh(client)
+        finally:
+            await client.close()
 
     async def _keep_weights_fresh(self, client: WeightClient) -> None:
         # Most likely the trainer is restarting, or about to join, and then a new incarnation ends this.

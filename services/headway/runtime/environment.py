@@ -7,6 +7,9 @@ _NO_SMALL_CACHES = ("tcache_count=0", "mxfast=0")
 
 DEFAULT_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
+    # oneDNN and torch each keep the kernels of the last 1,024 shapes, and packs seldom repeat theirs.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
+    "LRU_CACHE_CAPACITY": "128",
     "GRPC_VERBOSITY": "ERROR",
     "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _ONE_HEAP + _NO_SMALL_CACHES),
 }
