@@ -40,8 +40,8 @@ class Watchdog:
             self._stages.remove(stage)
 
     def calling_redis(self) -> AbstractContextManager[None]:
-        """It gets half as long again, so that if Redis itself is stuck, its own restart comes first."""
-        return self.stage("a call to Redis", extra_seconds=self._patience / 2)
+        """It gets twice as long, so that if Redis itself is stuck, its own restart comes first."""
+        return self.stage("a call to Redis", extra_seconds=self._patience)
 
     async def run(self, silence_seconds: float) -> None:
         """Raises when a stage is stuck. If the loop itself is, whoever checks our health ends us after that silence."""

@@ -231,7 +231,7 @@ def several_at_once(request: Callable[[Item], Result], items: Iterable[Item]) ->
 def _brief(error: Exception) -> str:
     """obstore's message goes on with a dump, and may quote a URL whose query holds a key."""
     text = re.sub(r"\?\S*=\S*|<\?xml.*", "", str(error).partition("\n")[0]).strip(": ")
-    reason = re.search(r"<Message>([^<]*)", str(error))
+    reason = re.search(r"<Message>([^<\n]*)", str(error))
     return f"{text}: {reason[1]}" if reason else text
 
 
