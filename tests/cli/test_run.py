@@ -133,7 +133,7 @@ def test_a_synchronous_run_with_long_prompts_few_rows_and_a_second_start(tmp_pat
     [
         ({"rows": [{"prompt": "x" * 300}] * 3}, "none of the 3 rows can be used"),
         ({"rewards": "def coin(completions): return 1 / 0"}, "ZeroDivisionError"),
-        ({"rewards": "def coin(completions):\n    while True: pass", "stallSeconds": 20}, "no reward arrived"),
+        ({"rewards": "def coin(completions):\n    while True: pass", "stallSeconds": 12}, "no reward arrived"),
     ],
 )
 def test_a_run_that_cannot_train_fails_with_the_cause(tmp_path, tiny_model, settings, cause):
