@@ -108,8 +108,10 @@ class History:
         while self.segments and self.segments[-1].step > record.step:
             self.segments.pop()
         if record.segment:
-            self.segments.append(Segment(record.step, record.segment, _under(record.segment, record.checksums)))
-            self.checksums[record.checkpoints[-1]] = _under(record.checkpoints[-1], record.checksums)
+            self.segments.append(
+                Segment(record.step, record.segment, checksums_under(record.segment, record.checksums))
+            )
+            self.checksums[record.checkpoints[-1]] = checksums_under(record.checkpoints[-1], record.checksums)
         else:
             self.damaged |= gone
         self.head, self._count = replace(record, checksums={}), self._count + 1
@@ -119,5 +121,5 @@ def _path(number: int) -> str:
     return f"{_FOLDER}/{number:08}.json"
 
 
-def _under(folder: str, checksums: dict[str, str]) -> dict[str, str]:
+def checksums_under(folder: str, checksums: dict[str, str]) -> dict[str, str]:
     return {path.removeprefix(f"{folder}/"): each for path, each in checksums.items() if path.startswith(f"{folder}/")}

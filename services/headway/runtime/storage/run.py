@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from headway.runtime.notices import notices
 from headway.runtime.storage.checksums import checked, checksum
 from headway.runtime.storage.format import DamagedError, decode_json, encode_json
-from headway.runtime.storage.history import History, Record
+from headway.runtime.storage.history import History, Record, checksums_under
 from headway.runtime.storage.logs import LOGS, joined
 from headway.runtime.storage.presence import wait_until_free
 from headway.runtime.storage.store import Store, StoredFile, files_in
@@ -114,9 +114,8 @@ class RunStorage:
     def files_of(self, folder: str) -> list[StoredFile]:
         """Of a checkpoint, a folder in one, or any other. Reading them raises DamagedError if a commit knows better."""
         checkpoint = found[0] if (found := CHECKPOINT.match(folder)) else folder
-        part = f"{folder}/".removeprefix(f"{checkpoint}/")
         known = self.history.checksums.get(checkpoint, {})
-        expected = {name.removeprefix(part): each for name, each in known.items() if name.startswith(part)}
+        expected = known if folder == checkpoint else checksums_under(folder.removeprefix(f"{checkpoint}/"), known)
         return checked(self.store.files_under(folder), expected, f"{self.store.location}/{folder}")
 
     @contextmanager
